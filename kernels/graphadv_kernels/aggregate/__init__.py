@@ -1,0 +1,165 @@
+"""Sparse aggregation with edge weights, normalisation and self-loops."""
+
+import torch
+from torch import Tensor
+
+from graphadv_kernels.aggregate import reference
+from graphadv_kernels.aggregate.operator import aggregate_op, edge_dot_op
+from graphadv_kernels.aggregate.sums import sum_rows
+from graphadv_kernels.graph import Graph
+from graphadv_kernels.runtime.backends import sum_dtype
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float64, torch.float16)
+_POWERS = {"sym": -0.5, "row": -1.0}
+
+
+def aggregate(
+    graph: Graph,
+    x: Tensor,
+    edge_weight: Tensor | None = None,
+    norm: str | None = None,
+    self_loops: bool | float | Tensor = False,
+) -> Tensor:
+    """Sum each node's incoming features: out[i] = Σ c(e) · x[j] over the edges e from j to i.
+
+    With d the weighted in-degree, c(e) is w(e) for `norm=None`, w(e) / d[i] for "row" and
+    w(e) / √(d[i] · d[j]) for "sym". A degree of zero gives a factor of zero.
+
+    `x` is sources × width, or sources × heads × width. `edge_weight` has one weight for each edge,
+    in the order that the graph was given in, or is edges × heads; None means ones. `self_loops=True`
+    adds a loop of weight 1 to each node that has none, and a number adds one of that weight. A
+    tensor, nodes [× heads], adds those loops to all nodes. The result has the type of `x`, and is
+    differentiable to any order in `x` and the weights, through the degrees too.
+    """
+    return Adjacency(graph, edge_weight).aggregate(x, norm, self_loops)
+
+
+class Adjacency:
+    """A graph with weights, for one forward pass. Its layers share the degrees and their gradient.
+
+    `degree`, if given, stands for the weighted in-degree, and gradients stop there.
+    """
+
+    def __init__(
+        self, graph: Graph, weight: Tensor | None = None, degree: Tensor | None = None
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise ValueError(f"graph must be a Graph, not {type(graph).__name__}")
+        if weight is not None:
+            check_values("edge_weight", weight, graph, graph.num_edges, "edges", (1, 2))
+        self.graph, self.weight, self.degree = graph, weight, degree
+        self._scales: dict[tuple[object, ...], Tensor] = {}
+
+    def aggregate(
+        self, x: Tensor, norm: str | None = None, self_loops: bool | float | Tensor = False
+    ) -> Tensor:
+        """See `graphadv_kernels.aggregate`."""
+        graph, real = self.graph, sum_dtype(x.dtype) if isinstance(x, Tensor) else torch.float32
+        check_values("x", x, graph, graph.num_sources, "source nodes", (2, 3))
+        loops = self.loops(self_loops, real)
+        if graph.num_sources != graph.num_targets and (norm == "sym" or loops is not None):
+            raise ValueError(f"norm='sym' and self_loops need a square graph, not {graph}")
+        weight = (
+            self.weight
+            if self.weight is None or self.weight.dtype == real
+            else self.weight.to(real)
+        )
+        factors = [weight, None if norm is None else self.scale(norm, self_loops, real), loops]
+        if x.dim() == 3 or any(factor is not None and factor.dim() == 2 for factor in factors):
+            factors = [None if factor is None else _per_head(factor, x) for factor in factors]
+            if factors[0] is None and graph.backend == "reference":
+                factors[0] = x.new_ones((graph.num_edges, x.shape[1]), dtype=real)
+        if graph.backend == "reference" or 0 in x.shape[1:]:
+            return reference.aggregate(graph.incoming, x, *factors, norm == "sym")  # type: ignore[call-arg,arg-type]
+        if x.dtype == torch.float16 and graph.backend == "cpu":
+            return aggregate_op(x.float(), *factors, graph.topology, norm == "sym", "cpu").half()
+        return aggregate_op(x, *factors, graph.topology, norm == "sym", graph.backend)
+
+    def sparse_weight(self) -> Tensor | None:
+        """The weights, for a layer that rescales each edge and so has to see all of them."""
+        return self.weight
+
+    def edge_dot(self, x: Tensor, y: Tensor) -> Tensor:
+        """⟨x[source], y[target]⟩ for each edge, with no edges × width tensor."""
+        graph = self.graph
+        check_values("x", x, graph, graph.num_sources, "source nodes", (2, 3))
+        check_values("y", y, graph, graph.num_targets, "target nodes", (2, 3))
+        if x.shape[1:] != y.shape[1:]:
+            raise ValueError(f"x and y differ in width: {tuple(x.shape)} and {tuple(y.shape)}")
+        x, y = x.to(sum_dtype(x.dtype)), y.to(sum_dtype(x.dtype))
+        if graph.backend == "reference" or 0 in x.shape[1:]:
+            source, target = graph.incoming.ends()
+            return (x[source] * y[target]).sum(-1)
+        return edge_dot_op(x, y, graph.topology, graph.backend)
+
+    def scale(self, norm: str, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor:
+        """Each target's degree, loops included, to the power that `norm` asks for."""
+        if norm not in _POWERS:
+            raise ValueError(f"norm must be None, 'sym' or 'row', not {norm!r}")
+        mode = (
+            torch.is_grad_enabled(),
+            torch.compiler.is_compiling() or torch.is_inference_mode_enabled(),
+        )
+        key = None if isinstance(self_loops, Tensor) else (norm, float(self_loops), dtype, mode)
+        if key in self._scales:
+            return self._scales[key]
+        degree, loops = self._degree(dtype), self.loops(self_loops, dtype)
+        if loops is not None:
+            if loops.dim() != degree.dim():
+                degree, loops = (t if t.dim() == 2 else t[:, None] for t in (degree, loops))
+            degree = degree + loops
+        # Infinity stands in for zero, as both its negative powers and their derivatives are zero.
+        scale = degree.masked_fill(degree == 0, torch.inf).pow(_POWERS[norm])
+        if key is not None:
+            self._scales[key] = scale
+        return scale
+
+    def _degree(self, dtype: torch.dtype) -> Tensor:
+        incoming, backend = self.graph.incoming, self.graph.backend
+        if self.degree is not None:
+            return self.degree.to(dtype)
+        if self.weight is None:
+            return incoming.ptr.diff().to(dtype)
+        return sum_rows(self.weight.to(dtype), incoming, backend)
+
+    def loops(self, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The weight of the loop that is added to each node."""
+        if isinstance(self_loops, Tensor):
+            check_values(
+                "self_loops", self_loops, self.graph, self.graph.num_targets, "nodes", (1, 2)
+            )
+            return self_loops.to(dtype)
+        if not self_loops:
+            return None
+        missing = self.graph.missing_loops.to(dtype)
+        return missing if self_loops == 1 else missing * self_loops
+
+
+def check_values(
+    name: str, values: Tensor, graph: Graph, count: int, of: str, dims: tuple[int, int]
+) -> None:
+    """Refuse anything but a dense float tensor on the graph's device with `count` rows."""
+    if not isinstance(values, Tensor) or values.layout != torch.strided:
+        kind = values.layout if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(f"{name} must be a dense tensor, not {kind}")
+    if values.dtype not in _FLOATS:
+        raise ValueError(f"{name} must be floating point, not {values.dtype}")
+    if values.dim() not in dims:
+        shape = tuple(values.shape)
+        raise ValueError(f"{name} must have {dims[0]} or {dims[1]} dimensions, not shape {shape}")
+    if values.shape[0] != count:
+        raise ValueError(f"{name} has {values.shape[0]} rows, but the graph has {count} {of}")
+    if values.device != graph.device:
+        raise ValueError(f"{name} is on {values.device}, but the graph is on {graph.device}")
+
+
+def _per_head(factor: Tensor, x: Tensor) -> Tensor:
+    heads = x.shape[1] if x.dim() == 3 else 1
+    if factor.dim() == 2 and factor.shape[1] not in (1, heads):
+        raise ValueError(
+            f"edge_weight or self_loops has {factor.shape[1]} heads, so x must be nodes × "
+            f"{factor.shape[1]} × width, not {tuple(x.shape)}"
+        )
+    if x.dim() == 2:
+        return factor[:, 0] if factor.dim() == 2 else factor
+    return (factor if factor.dim() == 2 else factor[:, None]).expand(-1, heads)

@@ -1,0 +1,141 @@
+"""Aggregation in Numba."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
+from graphadv_kernels.runtime.shares import row_share
+from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total, zeros
+
+_TILE = 256  # features summed in registers at once
+
+
+@kernel
+def _gather(
+    dtype: torch.dtype, width: int, sums: bool, dots: bool, many_heads: bool
+) -> Callable[..., None]:
+    """`gather` over `width` features from `offset` on. A task owns a range of rows.
+
+    Tiles after the first add to the dot products that the earlier ones wrote.
+    """
+    one = (np.float64 if dtype == torch.float64 else np.float32)(1)
+    ahead = min(max(4096 // (width * dtype.itemsize), 6), 24)  # edges to prefetch ahead
+
+    def body(
+        task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, head_count: int,
+        stride: int, offset: int, x: Stored, weight: Reals, row_scale: Reals, col_scale: Reals,
+        loops: Reals, out: Stored, partner: Stored, edge_dot: Reals, loop_dot: Reals, flow: Reals,
+    ) -> None:  # fmt: skip
+        heads = head_count if many_heads else 1
+        first, stop = row_share(ptr, rows, task, tasks)
+        last_slot = ptr[rows] - 1
+        for head in range(heads):
+            for row in range(first, stop):
+                node = row * heads + head
+                outer = row_scale[node] if given(row_scale) else one
+                if sums:
+                    summed = zeros(x, width)
+                if dots:
+                    own = load(partner, node * stride + offset, width) * outer
+                    flowing = one - one
+                for slot in range(ptr[row], ptr[row + 1]):
+                    later = min(slot + ahead, last_slot)
+                    prefetch(x, (col[later] * heads + head) * stride + offset, width)
+                    other = col[slot] * heads + head
+                    edge = slot * heads + head
+                    if given(eid):
+                        edge = eid[slot] * heads + head
+                        prefetch(weight, eid[later] * heads + head, 1)
+                        if dots:
+                            prefetch(edge_dot, eid[later] * heads + head, 1)
+                    inner = col_scale[other] if given(col_scale) else one
+                    strength = weight[edge] if given(weight) else one
+                    values = load(x, other * stride + offset, width)
+                    if sums:
+                        summed += values * (strength * inner)
+                    if dots:
+                        dot = total(values * own) * inner
+                        flowing += strength * dot
+                        edge_dot[edge] = edge_dot[edge] + dot if offset else dot
+                if given(loops):
+                    inner = col_scale[node] if given(col_scale) else one
+                    values = load(x, node * stride + offset, width)
+                    if sums:
+                        summed += values * (loops[node] * inner)
+                    if dots:
+                        dot = total(values * own) * inner
+                        loop_dot[node] = loop_dot[node] + dot if offset else dot
+                if sums:
+                    store(out, node * stride + offset, summed * outer)
+                if dots and given(flow):
+                    flow[node] = flow[node] + flowing if offset else flowing
+
+    return body
+
+
+@kernel
+def _row_sum(dtype: torch.dtype) -> Callable[..., None]:
+    """A task owns a range of rows."""
+
+    def body(
+        task: int, tasks: int, ptr: Int32s, eid: Int32s, rows: int, heads: int, values: Reals,
+        factors: Reals, out: Reals,
+    ) -> None:  # fmt: skip
+        first, stop = row_share(ptr, rows, task, tasks)
+        for head in range(heads):
+            for row in range(first, stop):
+                summed = 0.0
+                for slot in range(ptr[row], ptr[row + 1]):
+                    edge = (eid[slot] if given(eid) else slot) * heads + head
+                    summed += values[edge] * factors[edge] if given(factors) else values[edge]
+                out[row * heads + head] = summed
+
+    return body
+
+
+@kernel
+def _spread(dtype: torch.dtype) -> Callable[..., None]:
+    """A task owns a range of rows."""
+
+    def body(
+        task: int, tasks: int, ptr: Int32s, eid: Int32s, rows: int, heads: int, values: Reals,
+        out: Reals,
+    ) -> None:  # fmt: skip
+        first, stop = row_share(ptr, rows, task, tasks)
+        for head in range(heads):
+            for row in range(first, stop):
+                value = values[row * heads + head]
+                for slot in range(ptr[row], ptr[row + 1]):
+                    out[(eid[slot] if given(eid) else slot) * heads + head] = value
+
+    return body
+
+
+def gather(
+    csr: CSR, heads: int, x: Tensor, weight: Tensor | None, row_scale: Tensor | None,
+    col_scale: Tensor | None, loops: Tensor | None, out: Tensor | None,
+    partner: Tensor | None = None, edge_dot: Tensor | None = None, loop_dot: Tensor | None = None,
+    flow: Tensor | None = None,
+) -> None:  # fmt: skip
+    stride, rows = x.shape[-1], csr.rows
+    for offset in range(0, stride, _TILE):
+        width = min(_TILE, stride - offset)
+        _gather(x.dtype, width, out is not None, partner is not None, heads > 1)(
+            task_count((csr.edges + rows) * heads * (width // 8 + 4)),
+            csr.ptr, csr.col, csr.eid, rows, heads, stride, offset, x, weight, row_scale, col_scale,
+            loops, out, partner, edge_dot, loop_dot, flow,
+        )  # fmt: skip
+
+
+def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:
+    tasks = task_count(2 * csr.edges * heads)
+    _row_sum(out.dtype)(tasks, csr.ptr, csr.eid, csr.rows, heads, values, factors, out)
+
+
+def spread(csr: CSR, heads: int, values: Tensor, out: Tensor) -> None:
+    tasks = task_count(2 * csr.edges * heads)
+    _spread(out.dtype)(tasks, csr.ptr, csr.eid, csr.rows, heads, values, out)

@@ -1,0 +1,80 @@
+"""Laying out candidates in Numba."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.runtime.launcher import Int32s, Reals, kernel, task_count
+from graphadv_kernels.runtime.memory import empty
+from graphadv_kernels.runtime.shares import row_share
+from graphadv_kernels.runtime.vectors import given
+
+
+@kernel
+def _lay(dtype: torch.dtype) -> Callable[..., None]:
+    """A task owns a range of nodes, with their incoming and outgoing rows."""
+
+    def body(
+        task: int, tasks: int, nodes: int, ptr: Int32s, col: Int32s, weight: Reals, out_ptr: Int32s,
+        out_col: Int32s, out_eid: Int32s, ring: Int32s, ring_slot: Int32s, place: Int32s,
+        first: Int32s, size: Int32s, rounds: int, share: float, new_col: Int32s, new_weight: Reals,
+        new_out_col: Int32s, new_out_eid: Int32s,
+    ) -> None:  # fmt: skip
+        extra = 2 * rounds
+        for node in range(*row_share(ptr, nodes, task, tasks)):
+            shift, start, length = extra * node, first[node], np.int64(size[node])
+            here, tail, out_tail = (
+                place[node] - start,
+                ptr[node + 1] + shift,
+                out_ptr[node + 1] + shift,
+            )
+            for k in range(extra):
+                distance, ahead = k // 2 + 1, k % 2 == 0
+                there = here + distance if ahead else here - distance
+                if not 0 <= there < length:
+                    there %= length
+                limit = length // 2 if 2 * distance == length else length * (2 * distance < length)
+                live = (here if ahead else there) < limit * (share if distance == rounds else 1.0)
+                new_col[tail + k] = ring[start + there]
+                new_weight[tail + k] = 0 if live else -np.inf
+                new_out_eid[out_tail + k] = ring_slot[start + there] + (k ^ 1)
+                if given(new_out_col):
+                    new_out_col[out_tail + k] = ring[start + there]
+            for slot in range(ptr[node], ptr[node + 1]):
+                new_col[slot + shift], new_weight[slot + shift] = col[slot], weight[slot]
+                there = place[col[slot]] - start
+                gap = there - here + length * (there < here)
+                if (
+                    (min(gap, length - gap) <= rounds)
+                    & (gap != 0)
+                    & (there >= 0)
+                    & (there < length)
+                ):
+                    if gap <= rounds:
+                        new_weight[tail + 2 * (gap - 1)] = -np.inf
+                    if length - gap <= rounds:
+                        new_weight[tail + 2 * (length - gap - 1) + 1] = -np.inf
+            for slot in range(out_ptr[node], out_ptr[node + 1]):
+                new_out_eid[slot + shift] = out_eid[slot] + extra * out_col[slot]
+                if given(new_out_col):
+                    new_out_col[slot + shift] = out_col[slot]
+
+    return body
+
+
+def lay(
+    incoming: CSR, outgoing: CSR, weight: Tensor, ring: Tensor, place: Tensor, first: Tensor,
+    size: Tensor, rounds: int, share: float,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:  # fmt: skip
+    shape = (incoming.edges + 2 * rounds * incoming.rows,)
+    out_col = None if outgoing.col is incoming.col else empty(shape, ring)
+    merged = empty(shape, ring), empty(shape, weight), out_col, empty(shape, ring)
+    ring_slot = incoming.ptr[1:].index_select(0, ring) + 2 * rounds * ring
+    _lay(weight.dtype)(
+        task_count(4 * shape[0]), incoming.rows, *incoming[:2], weight, *outgoing[:3], ring,
+        ring_slot, place, first, size, rounds, share, *merged,
+    )  # fmt: skip
+    return merged

@@ -1,0 +1,83 @@
+"""The edge softmax in Triton."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graphadv_kernels.edge_softmax.reference import EXPONENT_LIMIT
+from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.runtime import tiles
+from graphadv_kernels.runtime.tiles import edge_ids, read_plan, store_sum
+
+
+@triton.jit(do_not_specialize=["pieces"])
+def shares_kernel(
+    plan: tl.tensor, pieces: tl.tensor, col: tl.tensor, eid: tl.tensor, scores: tl.tensor,
+    weight: tl.tensor, loops: tl.tensor, tops: tl.tensor, totals: tl.tensor, partials: tl.tensor,
+    on_edges: tl.tensor, on_loops: tl.tensor, HEADS: tl.constexpr, PHASE: tl.constexpr,
+    LIMIT: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Phase 0 finds each row's top score, phase 1 its sum, and phase 2 writes the shares.
+
+    A program owns one head of PIECES pieces. Split rows are joined between the phases.
+    """
+    row, start, length, partial = read_plan(plan, pieces, PIECES)
+    head, used = tl.program_id(1), row >= 0
+    node = row * HEADS + head
+    REAL: tl.constexpr = scores.dtype.element_ty
+    NOTHING: tl.constexpr = -float("inf")
+    found = tl.full((PIECES, EDGES), NOTHING if PHASE == 0 else 0.0, REAL)
+    if PHASE > 0:
+        own = tl.full((PIECES,), NOTHING, REAL)
+        if loops is not None:
+            own = tl.load(loops + node, used, other=NOTHING)
+        top = tl.maximum(tl.load(tops + node, used, other=0), own)
+        top = tl.where(top == NOTHING, 0, top)
+    if PHASE == 2:
+        own = tl.exp(own - top)
+        total = tl.load(totals + node, used, other=0) + own
+        inverse = tl.where(total == 0, 0, 1 / tl.where(total == 0, 1, total))
+        tl.store(on_loops + node, own * inverse, used)
+
+    done, longest = 0, tl.max(length)
+    while done < longest:
+        step = done + tl.arange(0, EDGES)[None, :]
+        live, slot = step < length[:, None], start[:, None] + step
+        edge = edge_ids(eid, slot, live)
+        score, strength = tl.load(scores + edge * HEADS + head, live, other=NOTHING), live.to(REAL)
+        if weight is not None:
+            strength = tl.load(weight + edge, live, other=0)
+        if loops is not None:
+            score = tl.where(tl.load(col + slot, live, other=0) == row[:, None], NOTHING, score)
+        if PHASE == 0:
+            found = tl.maximum(found, tl.where(strength > 0, score, NOTHING))
+        else:
+            gap = score - top[:, None]
+            term = tl.exp(tl.where(gap > LIMIT, LIMIT, gap))
+            if PHASE == 1:
+                found += term * strength
+            else:
+                tl.store(on_edges + edge * HEADS + head, term * inverse[:, None], live)
+        done += EDGES
+    if PHASE == 0:
+        store_sum(tops, partials, row, partial, HEADS, head, tl.max(found, 1), used)
+    if PHASE == 1:
+        store_sum(totals, partials, row, partial, HEADS, head, tl.sum(found, 1), used)
+
+
+def fill_shares(
+    csr: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor | None, on_edges: Tensor,
+    on_loops: Tensor,
+) -> None:  # fmt: skip
+    heads = scores.shape[1]
+    sums = torch.empty_like(on_loops), torch.empty_like(on_loops)
+    partials = tiles.scratch(csr, scores, heads)
+    with tiles.on_device(scores):
+        for phase in range(3):
+            tiles.over_pieces(
+                shares_kernel, csr, heads, csr.col, csr.eid, scores, weight, loops, *sums, partials,
+                on_edges, on_loops, heads, phase, EXPONENT_LIMIT,
+            )  # fmt: skip
+            if phase < 2:
+                tiles.join(csr, partials, sums[phase], maximum=phase == 0)

@@ -1,0 +1,69 @@
+"""The form of a weighted graph that an adversary works on."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphadv_kernels.aggregate.sums import sum_rows
+from graphadv_kernels.graph import Graph, scheduled
+from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.runtime.backends import bodies
+
+
+class Canonical(NamedTuple):
+    """Each ordered pair at most once, sorted by target, so that weights are read in sequence.
+
+    If `symmetric`, each edge has a reverse of the same weight, and `graph.outgoing.eid` finds it.
+    """
+
+    graph: Graph
+    weight: Tensor
+    symmetric: bool
+
+
+class Merge(NamedTuple):
+    """Adds up values of the given edges into values of the canonical ones, differentiably."""
+
+    order: Tensor
+    runs: CSR | None
+    backend: str
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self.runs is None:
+            return values.index_select(0, self.order)
+        return sum_rows(values, self.runs, self.backend)
+
+
+def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
+    """A square graph with its edges sorted by target and source, and each pair listed once."""
+    nodes, backend, outgoing = graph.num_targets, graph.backend, graph.outgoing
+    group = bodies("graph", backend).group
+    ptr, source, order = group(outgoing.col, outgoing.row_of_slot(), nodes, False)
+    if outgoing.eid is not None:
+        order = outgoing.eid.index_select(0, order)
+    target, runs = CSR(ptr, source, None, None).row_of_slot(), None
+
+    repeats = (source[1:] == source[:-1]) & (target[1:] == target[:-1])
+    if repeats.any():
+        first = torch.cat([repeats.new_ones(1), ~repeats]).nonzero()[:, 0].int()
+        runs = scheduled(torch.cat([first, first.new_tensor([len(order)])]), order, order, backend)
+        source, target = source.index_select(0, first), target.index_select(0, first)
+        ptr = torch.searchsorted(first, ptr, out_int32=True)
+
+    incoming = scheduled(ptr, source, None, backend)
+    out_ptr, out_col, mirror = group(source, target, nodes, False)
+    if torch.equal(ptr, out_ptr) and torch.equal(source, out_col):
+        outgoing = incoming._replace(eid=mirror)
+    else:
+        outgoing = scheduled(out_ptr, out_col, mirror, backend)
+    merged = Graph.from_sorted(incoming, outgoing, graph.missing_loops, backend)
+    return merged, Merge(order, runs, backend)
+
+
+def canonical(graph: Graph, weight: Tensor) -> tuple[Canonical, Merge]:
+    graph, merge = merge_repeats(graph)
+    weight, (_, col, mirror, _) = merge(weight), graph.outgoing
+    assert mirror is not None
+    symmetric = col is graph.incoming.col and torch.equal(weight, weight.index_select(0, mirror))
+    return Canonical(graph, weight, symmetric), merge

@@ -1,0 +1,41 @@
+"""Which back end runs an operation, and where its kernel bodies are."""
+
+import importlib
+import importlib.util
+import os
+from functools import cache
+from typing import Any
+
+import torch
+
+_MODULES = {"cpu": "cpu", "triton": "gpu", "reference": "reference"}
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def resolve_backend(backend: str, device: torch.device) -> str:
+    """The back end that `backend` means on `device`; a ValueError if it cannot run there."""
+    if backend == "auto":
+        if device.type == "cpu":
+            return "cpu"
+        return "triton" if device.type == "cuda" and _HAS_TRITON else "reference"
+    if backend not in _MODULES:
+        raise ValueError(f"backend must be 'auto', 'cpu', 'triton' or 'reference', not {backend!r}")
+    if backend == "cpu" and device.type != "cpu":
+        raise ValueError(f"backend 'cpu' cannot run tensors on {device}")
+    if backend == "triton":
+        if not _HAS_TRITON:
+            raise ValueError("backend 'triton' needs the triton package, which is not installed")
+        if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError(f"backend 'triton' needs a GPU, but the tensors are on {device}")
+    return backend
+
+
+@cache
+def bodies(operation: str, backend: str) -> Any:
+    """The module with an operation's kernels. Numba and Triton are imported on first use."""
+    return importlib.import_module(f"graphadv_kernels.{operation}.{_MODULES[backend]}")
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type that values of `dtype` are summed in, and that their edge weights have."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

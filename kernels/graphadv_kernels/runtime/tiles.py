@@ -1,0 +1,148 @@
+"""What the Triton kernels share: reading a graph's schedule, joining split rows, and noise.
+
+Functions that Triton compiles annotate tensors and run-time numbers as `tl.tensor`.
+"""
+
+import struct
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graphadv_kernels.graph.csr import CSR, PIECE_EDGES
+from graphadv_kernels.runtime.backends import sum_dtype
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The interpreter's time goes with the number of programs and steps, so there tiles are large.
+SCALAR_TILE = {"PIECES": 256, "EDGES": 64} if INTERPRETED else {"PIECES": 32, "EDGES": 8}
+FLAT_TILE = 1 << 15 if INTERPRETED else 1024
+
+
+def on_device(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current GPU, which need not be the tensor's."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+def real_type(tensor: Tensor) -> Any:
+    return tl.float64 if tensor.dtype == torch.float64 else tl.float32
+
+
+def float_bits(value: float) -> int:
+    """Triton would round a float argument to fp32, so floats travel as their 64 bits."""
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
+def piece_count(csr: CSR) -> int:
+    return csr.rows + csr.edges // PIECE_EDGES
+
+
+def over_pieces(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
+    """Launch a kernel that takes the plan first and handles one number for each edge and head."""
+    pieces = piece_count(csr)
+    if pieces:
+        grid = triton.cdiv(pieces, SCALAR_TILE["PIECES"]), heads
+        kernel[grid](csr.plan, pieces, *arguments, **SCALAR_TILE)
+
+
+def scratch(csr: CSR, like: Tensor, width: int) -> Tensor:
+    """Room for the sums of the pieces of split rows."""
+    return like.new_empty((2 * (csr.edges // PIECE_EDGES) + 1, width), dtype=sum_dtype(like.dtype))
+
+
+@triton.jit
+def read_plan(plan: tl.tensor, count: tl.tensor, PIECES: tl.constexpr) -> tuple:
+    """This program's entries of the schedule. Rows are 64-bit, and -1 past the end."""
+    piece = tl.program_id(0).to(tl.int64) * PIECES + tl.arange(0, PIECES)
+    entry, inside = plan + 4 * piece, piece < count
+    row = tl.load(entry, inside, other=-1).to(tl.int64)
+    start, length = tl.load(entry + 1, inside, other=0), tl.load(entry + 2, inside, other=0)
+    return row, start, length, tl.load(entry + 3, inside, other=-1).to(tl.int64)
+
+
+@triton.jit
+def number(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    """A float that was passed through `float_bits`."""
+    return tl.cast(bits, tl.int64).to(tl.float64, bitcast=True).to(REAL)
+
+
+@triton.jit
+def edge_ids(eid: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
+    if eid is not None:
+        slot = tl.load(eid + slot, live, other=0)
+    return slot.to(tl.int64)
+
+
+@triton.jit
+def narrowed(value: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """`value` in the type of `pointer`. bf16 is rounded by hand, as the interpreter truncates."""
+    if pointer.dtype.element_ty == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(pointer.dtype.element_ty)
+    return result
+
+
+@triton.jit
+def store_sum(
+    out: tl.tensor, partials: tl.tensor, row: tl.tensor, partial: tl.tensor, stride: tl.tensor,
+    offset: tl.tensor, value: tl.tensor, mask: tl.tensor,
+) -> None:  # fmt: skip
+    """Write a whole row's sum to `out`, and a piece's sum to the scratch rows."""
+    tl.store(out + row * stride + offset, narrowed(value, out), mask & (row >= 0) & (partial < 0))
+    tl.store(partials + partial * stride + offset, value, mask & (partial >= 0))
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
+    bits = (bits ^ (bits >> 15)) * 0x735A2D97
+    return bits ^ (bits >> 15)
+
+
+@triton.jit
+def pair_bits(key: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """`noise.pair_bits`, in 32-bit arithmetic."""
+    return (_mix(_mix((first ^ key).to(tl.uint32)) ^ second.to(tl.uint32)) >> 8).to(tl.int32)
+
+
+@triton.jit
+def signed_unit(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    return (2 * bits - 0xFFFFFF).to(REAL) * (1 / 0x1000000)
+
+
+@triton.jit(do_not_specialize=["first"])
+def join_kernel(
+    plan: tl.tensor, first: tl.tensor, partials: tl.tensor, out: tl.tensor, width: tl.tensor,
+    MAXIMUM: tl.constexpr, PARTS: tl.constexpr, FEATURES: tl.constexpr,
+) -> None:  # fmt: skip
+    """out[row] = Σ (or max) of the row's partials, in a fixed order. A program owns one split row."""
+    entry = plan + 4 * (first + tl.program_id(0).to(tl.int64))
+    row, start, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+    feature = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
+    neutral: tl.constexpr = -float("inf") if MAXIMUM else 0.0
+    joined = tl.full((PARTS, FEATURES), neutral, partials.dtype.element_ty)
+    done = 0
+    while done < count:
+        part = done + tl.arange(0, PARTS).to(tl.int64)[:, None]
+        live = (part < count) & (feature < width)[None, :]
+        value = tl.load(partials + (start + part) * width + feature[None, :], live, other=neutral)
+        joined = tl.maximum(joined, value) if MAXIMUM else joined + value
+        done += PARTS
+    result = tl.max(joined, 0) if MAXIMUM else tl.sum(joined, 0)
+    tl.store(
+        out + row * width + feature, narrowed(result, out), feature < tl.where(row >= 0, width, 0)
+    )
+
+
+def join(csr: CSR, partials: Tensor, out: Tensor, maximum: bool = False) -> None:
+    width, hubs = partials.shape[1], csr.edges // PIECE_EDGES
+    features = min(triton.next_power_of_2(width), 4096 if INTERPRETED else 256)
+    if hubs:
+        join_kernel[(hubs, triton.cdiv(width, features))](
+            csr.plan, piece_count(csr), partials, out, width, maximum, 8, features
+        )

@@ -1,0 +1,31 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="graphadv",
+    version="0.1.0",
+    description="Fused kernels and a thin trainer for adversarial training of GNNs",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=find_packages(include=["graphadv", "graphadv.*"]) + find_packages("kernels"),
+    package_dir={"graphadv": "graphadv", "graphadv_kernels": "kernels/graphadv_kernels"},
+    package_data={"graphadv": ["py.typed"], "graphadv_kernels": ["py.typed"]},
+    install_requires=[
+        "torch>=2.11",
+        "triton>=3.6; sys_platform == 'linux' and platform_machine in 'x86_64 aarch64'",
+        "numba>=0.61",
+        "numpy>=1.26",
+        "torch-geometric>=2.8",
+        "tqdm>=4.60",
+    ],
+    extras_require={
+        "deeprobust": ["deeprobust>=0.2.11"],
+        "ogb": ["ogb>=1.3.6"],
+        "asv": ["asv>=0.6", "matplotlib", "scipy"],
+        "test": ["hypothesis", "mypy", "pytest", "ruff", "scipy"],
+    },
+    entry_points={"console_scripts": ["graphadv = graphadv.cli:main"]},
+)

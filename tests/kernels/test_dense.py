@@ -1,0 +1,62 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphadv_kernels.dense import dense
+from tests.helpers import assert_all_close, with_gradients
+
+
+@given(
+    rows=st.integers(0, 40), width=st.sampled_from([1, 7, 32, 47, 100]), product=st.booleans(),
+    relu=st.booleans(), dropout=st.sampled_from([0.0, 0.3]),
+    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
+)  # fmt: skip
+def test_matches_reference(fused, rows, width, product, relu, dropout, dtype):
+    tensors = [torch.randn(shape).to(dtype) for shape in ((rows, width), (width, width), (width,))]
+
+    def run(backend, device):
+        torch.manual_seed(1)
+        return with_gradients(
+            lambda x, weight, bias: dense(
+                x, weight if product else None, bias, relu, dropout, backend
+            ),
+            *(tensor.to(device) for tensor in tensors),
+        )
+
+    assert_all_close(run(*fused), run("reference", fused.device), dtype)
+
+
+def test_product_of_many_rows():
+    x, weight, bias = (
+        torch.randint(-3, 4, shape).float() for shape in ((9000, 64), (48, 64), (48,))
+    )
+
+    def run(backend):
+        torch.manual_seed(1)
+        return with_gradients(lambda *t: dense(*t, True, 0.5, backend), x, weight, bias)
+
+    assert_all_close(run("cpu"), run("reference"), torch.float32)
+    assert torch.equal(
+        dense(x, weight, bias, True, backend="cpu"), F.linear(x, weight, bias).relu()
+    )
+
+
+@pytest.mark.parametrize("shape", [(500, 400), (1, 200_000)])
+def test_dropout_is_unbiased_and_fresh(shape):
+    first, second = (dense(torch.ones(shape), dropout=0.25, backend="cpu") for _ in range(2))
+    assert abs(first.mean() - 1) < 0.01
+    assert abs((first == 0).float().mean() - 0.25) < 0.005
+    assert abs(((first == 0) & (second == 0)).float().mean() - 0.25**2) < 0.005
+
+
+def test_second_derivatives(fused):
+    def layer(x, weight, bias):
+        torch.manual_seed(1)
+        return dense(x, weight, bias, True, 0.3, fused.backend)
+
+    tensors = [
+        torch.randn(s, device=fused.device).double().requires_grad_() for s in ((5, 3), (4, 3), 4)
+    ]
+    assert torch.autograd.gradgradcheck(layer, tensors, fast_mode=True)

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphadv_kernels import Graph, aggregate
+from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.graph.csr import PIECE_EDGES, schedule
+from tests.helpers import assert_close, random_edges
+
+
+def as_matrix(graph, weight):
+    source, target = graph.edge_index()
+    matrix = weight.new_zeros(graph.num_targets, graph.num_sources)
+    return matrix.index_put_((target, source), weight, accumulate=True)
+
+
+@given(
+    nodes=st.integers(1, 50), edges=st.sampled_from([0, 1, 30, 100_000]), seed=st.integers(0, 99)
+)
+def test_both_directions_hold_the_edges_in_stable_order(target, nodes, edges, seed):
+    edge_index = random_edges(nodes, edges, seed, loops=True).to(target.device)
+    graph = Graph(edge_index, nodes, target.backend)
+    assert torch.equal(graph.edge_index(), edge_index)
+    assert torch.equal(torch.stack(graph.outgoing.ends()), edge_index.flip(0))
+    if graph.incoming.eid is not None:
+        assert torch.equal(graph.incoming.eid.long(), edge_index[1].argsort(stable=True))
+
+
+@given(
+    degrees=st.lists(st.sampled_from([0, 1, 5, 255, 256, 257, 512, 2000]), min_size=1, max_size=12)
+)
+def test_schedule_covers_each_slot_once(degrees):
+    ptr = torch.tensor([0, *degrees]).cumsum(0).int()
+    edges = sum(degrees)
+    pieces = schedule(ptr, edges)[: len(degrees) + edges // PIECE_EDGES].tolist()
+    covered = [
+        (slot, row) for row, first, count, _ in pieces for slot in range(first, first + count)
+    ]
+    rows = torch.repeat_interleave(torch.tensor(degrees)).tolist()
+    assert sorted(covered) == list(enumerate(rows))
+    assert {piece[0] for piece in pieces} - {-1} == set(range(len(degrees)))
+    assert max(piece[2] for piece in pieces) <= PIECE_EDGES
+
+
+@pytest.mark.parametrize(
+    ("edge_index", "nodes", "message"),
+    [
+        ([[0, -1], [1, 0]], 3, r"edge_index\[0, 1\] is -1"),
+        ([[0, 1], [3, 0]], 3, r"edge_index\[1, 0\] is 3"),
+        ([[2], [2]], (3, 2), r"edge_index\[1, 0\] is 2"),
+        ([[2**32], [0]], 3, "is 4294967296"),
+        ([[0, 1], [1, 0], [1, 1]], 3, r"shape \(2, edges\)"),
+        ([[0.0], [1.0]], 3, "int64 or int32"),
+        ([[0], [1]], 2**31, "num_nodes must be between"),
+        ([[0], [1]], None, "num_nodes must be an integer"),
+    ],
+)
+def test_bad_edges_are_named(target, edge_index, nodes, message):
+    with pytest.raises(ValueError, match=message):
+        Graph(torch.tensor(edge_index, device=target.device), nodes, target.backend)
+
+
+def test_unknown_backend():
+    with pytest.raises(ValueError, match="backend must be"):
+        Graph(random_edges(3, 3), 3, "cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_later_changes_to_edge_index_do_not_reach_the_graph(target, dtype):
+    edge_index = torch.tensor([[0, 1], [0, 1]], dtype=dtype, device=target.device)
+    graph = Graph(edge_index, 2, target.backend)
+    edge_index.fill_(7)
+    assert graph.edge_index().tolist() == [[0, 1], [0, 1]]
+
+
+def test_graph_from_inference_mode_can_train():
+    with torch.inference_mode():
+        graph = Graph(random_edges(5, 9), 5)
+    x = torch.ones(5, 7, requires_grad=True)
+    aggregate(graph, x, None, "row", True).sum().backward()
+    assert_close(x.grad.sum(), torch.tensor(35.0), torch.float32)
+
+
+@given(edges=st.integers(0, 80), mirrored=st.booleans(), seed=st.integers(0, 99))
+def test_canonical_form_keeps_the_matrix(target, edges, mirrored, seed):
+    edge_index = random_edges(7, edges, seed, loops=True)
+    weight = torch.randint(1, 4, (edges,)).double()
+    if mirrored:
+        edge_index, weight = torch.cat([edge_index, edge_index.flip(0)], 1), weight.repeat(2)
+    graph, weight = Graph(edge_index.to(target.device), 7, target.backend), weight.to(target.device)
+    base, _ = canonical(graph, weight)
+    matrix = as_matrix(graph, weight)
+    assert torch.equal(as_matrix(base.graph, base.weight), matrix)
+    assert base.graph.num_edges == matrix.count_nonzero()
+    assert base.symmetric == torch.equal(matrix, matrix.t())
+    assert torch.equal(torch.stack(base.graph.outgoing.ends()).flip(0), base.graph.edge_index())
