@@ -20,12 +20,16 @@ setup(
         "numpy>=1.26",
         "torch-geometric>=2.8",
         "tqdm>=4.60",
+        "psutil>=5.8",
+        "scipy>=1.12",
+        "polars>=1.10",
+        "matplotlib>=3.7",
     ],
     extras_require={
         "deeprobust": ["deeprobust>=0.2.11"],
         "ogb": ["ogb>=1.3.6"],
-        "asv": ["asv>=0.6", "matplotlib", "scipy"],
-        "test": ["hypothesis", "mypy", "pytest", "ruff", "scipy"],
+        "asv": ["asv>=0.6"],
+        "test": ["mypy", "pytest", "pytest-xdist", "ruff", "types-psutil", "types-tqdm"],
     },
     entry_points={"console_scripts": ["graphadv = graphadv.cli:main"]},
 )

@@ -6,18 +6,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 sys.modules["outdated"] = None  # importing ogb would otherwise look for a newer version online
-
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, database=None,
-    suppress_health_check=list(HealthCheck),
-)  # fmt: skip
-settings.load_profile("seeded")
 
 
 class Target(NamedTuple):

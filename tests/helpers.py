@@ -1,6 +1,9 @@
 """Graphs and comparisons that several test files use."""
 
+import functools
+import inspect
 import os
+import random
 import subprocess
 import sys
 import textwrap
@@ -8,8 +11,33 @@ from pathlib import Path
 
 import torch
 
+import graphadv
+
 ROOT = Path(__file__).parents[1]
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+
+
+def sampled(**choices):
+    """Makes a property test: it runs on 25 seeded draws from the choices for each argument."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**fixtures):
+            for seed in range(25):
+                chooser = random.Random(seed)
+                drawn = {name: chooser.choice(options) for name, options in choices.items()}
+                torch.manual_seed(seed)
+                try:
+                    test(**fixtures, **drawn)
+                except Exception as error:
+                    error.add_note(f"drawn: {drawn}")
+                    raise
+
+        fixtures = [p for p in inspect.signature(test).parameters.values() if p.name not in choices]
+        run.__signature__ = inspect.Signature(fixtures)
+        return run
+
+    return decorate
 
 
 def random_edges(nodes, edges, seed=0, loops=False):
@@ -73,3 +101,17 @@ def run_python(code, *arguments, **variables):
     )  # fmt: skip
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def train(data, **settings):
+    return graphadv.train_fast(
+        data, **({"epochs": 6, "progress": False, "device": "cpu"} | settings)
+    )
+
+
+def changed(data, **fields):
+    """A copy of a `Data` with fields replaced, removed (None) or passed through a function."""
+    data = data.clone()
+    for name, value in fields.items():
+        setattr(data, name, value(data[name]) if callable(value) else value)
+    return data

@@ -1,12 +1,17 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_remaining_self_loops, scatter
 
 from graphadv_kernels import Adjacency, Graph, aggregate
-from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, random_edges, with_gradients
+from tests.helpers import (
+    HARD_GRAPHS,
+    assert_all_close,
+    assert_close,
+    random_edges,
+    sampled,
+    with_gradients,
+)
 
 MODES = [(None, False), (None, True), ("sym", False), ("sym", True), ("row", False), ("row", True)]
 
@@ -74,10 +79,10 @@ def test_widths_and_types(target, dtype, width):
     check(target, edge_index, nodes, x.to(dtype), weight.float(), "sym", True)
 
 
-@given(
-    sources=st.integers(1, 30), targets=st.integers(1, 30), edges=st.integers(0, 600),
-    heads=st.sampled_from([(), (1,), (3,)]), shared=st.booleans(), square=st.booleans(),
-    mode=st.sampled_from(MODES), order=st.sampled_from([None, 0, 1]), seed=st.integers(0, 99),
+@sampled(
+    sources=range(1, 31), targets=range(1, 31), edges=range(0, 601),
+    heads=[(), (1,), (3,)], shared=(False, True), square=(False, True),
+    mode=MODES, order=[None, 0, 1], seed=range(0, 100),
 )  # fmt: skip
 def test_random_graphs(fused, sources, targets, edges, heads, shared, square, mode, order, seed):
     torch.manual_seed(seed)
@@ -219,3 +224,20 @@ def test_offsets_beyond_int32(fused):
     edge_index = torch.tensor([[0, sources - 1], [0, 0]], device=fused.device)
     graph = Graph(edge_index, (sources, 1), fused.backend)
     assert aggregate(graph, x).unique().tolist() == [3]
+
+
+@pytest.mark.parametrize("mode", [(None, False), ("sym", True), ("row", True)])
+@pytest.mark.parametrize("second_order", [False, True])
+def test_fused_hops_equal_repeated_aggregation(fused, mode, second_order):
+    edge_index, nodes, x, weight = inputs("hub")
+    tensors = x, weight / 20, torch.randn(2 if second_order else 4).double()
+
+    def run(backend, device):
+        x, weight, shares = leaves = [tensor.to(device).requires_grad_() for tensor in tensors]
+        out = Adjacency(Graph(edge_index.to(device), nodes, backend), weight).hops(x, shares, *mode)
+        grads = torch.autograd.grad(out.sin().sum(), leaves, create_graph=second_order)
+        if second_order:
+            grads = torch.autograd.grad(sum(grad.sin().sum() for grad in grads), leaves)
+        return out, *grads
+
+    assert_all_close(run(*fused), run("reference", "cpu"))

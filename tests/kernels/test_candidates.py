@@ -1,11 +1,9 @@
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from graphadv_kernels import Graph
 from graphadv_kernels.candidates import lay_out, with_candidates
 from graphadv_kernels.graph.canonical import canonical
-from tests.helpers import random_edges
+from tests.helpers import random_edges, sampled
 
 
 def base_of(edge_index, nodes, backend="cpu", device="cpu"):
@@ -17,9 +15,9 @@ def pairs(merged, chosen):
     return [tuple(pair) for pair in merged.graph.edge_index()[:, chosen].t().tolist()]
 
 
-@given(
-    sizes=st.lists(st.integers(1, 12), min_size=1, max_size=4), mirrored=st.booleans(),
-    per_edge=st.sampled_from([0.3, 1.0, 2.5, 100.0]), key=st.integers(0, 99),
+@sampled(
+    sizes=[[1], [2], [9], [12], [3, 4], [1, 8, 2, 5], [6, 6, 11]], mirrored=(False, True),
+    per_edge=[0.3, 1.0, 2.5, 100.0], key=range(0, 100),
 )  # fmt: skip
 def test_candidates_are_distinct_absent_pairs_within_one_graph(
     target, sizes, mirrored, per_edge, key

@@ -1,17 +1,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 
 from graphadv_kernels.dense import dense
-from tests.helpers import assert_all_close, with_gradients
+from tests.helpers import assert_all_close, sampled, with_gradients
 
 
-@given(
-    rows=st.integers(0, 40), width=st.sampled_from([1, 7, 32, 47, 100]), product=st.booleans(),
-    relu=st.booleans(), dropout=st.sampled_from([0.0, 0.3]),
-    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
+@sampled(
+    rows=range(0, 41), width=[1, 7, 32, 47, 100], product=(False, True),
+    relu=(False, True), dropout=[0.0, 0.3],
+    dtype=[torch.float32, torch.float64, torch.bfloat16],
 )  # fmt: skip
 def test_matches_reference(fused, rows, width, product, relu, dropout, dtype):
     tensors = [torch.randn(shape).to(dtype) for shape in ((rows, width), (width, width), (width,))]

@@ -1,12 +1,12 @@
+import itertools
+
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.graph.canonical import canonical
 from graphadv_kernels.graph.csr import PIECE_EDGES, schedule
-from tests.helpers import assert_close, random_edges
+from tests.helpers import assert_close, random_edges, sampled
 
 
 def as_matrix(graph, weight):
@@ -15,9 +15,7 @@ def as_matrix(graph, weight):
     return matrix.index_put_((target, source), weight, accumulate=True)
 
 
-@given(
-    nodes=st.integers(1, 50), edges=st.sampled_from([0, 1, 30, 100_000]), seed=st.integers(0, 99)
-)
+@sampled(nodes=range(1, 51), edges=[0, 1, 30, 100_000], seed=range(0, 100))
 def test_both_directions_hold_the_edges_in_stable_order(target, nodes, edges, seed):
     edge_index = random_edges(nodes, edges, seed, loops=True).to(target.device)
     graph = Graph(edge_index, nodes, target.backend)
@@ -27,9 +25,7 @@ def test_both_directions_hold_the_edges_in_stable_order(target, nodes, edges, se
         assert torch.equal(graph.incoming.eid.long(), edge_index[1].argsort(stable=True))
 
 
-@given(
-    degrees=st.lists(st.sampled_from([0, 1, 5, 255, 256, 257, 512, 2000]), min_size=1, max_size=12)
-)
+@sampled(degrees=list(itertools.product([0, 1, 5, 255, 256, 257, 512, 2000], repeat=3)))
 def test_schedule_covers_each_slot_once(degrees):
     ptr = torch.tensor([0, *degrees]).cumsum(0).int()
     edges = sum(degrees)
@@ -82,7 +78,7 @@ def test_graph_from_inference_mode_can_train():
     assert_close(x.grad.sum(), torch.tensor(35.0), torch.float32)
 
 
-@given(edges=st.integers(0, 80), mirrored=st.booleans(), seed=st.integers(0, 99))
+@sampled(edges=range(0, 81), mirrored=(False, True), seed=range(0, 100))
 def test_canonical_form_keeps_the_matrix(target, edges, mirrored, seed):
     edge_index = random_edges(7, edges, seed, loops=True)
     weight = torch.randint(1, 4, (edges,)).double()

@@ -59,3 +59,14 @@ def test_runs_alone_and_with_nowhere_to_cache():
         """
     )
     assert printed.strip() == "[[0.0], [2.0]]"
+
+
+def test_kernels_cached_by_different_processes_stay_apart(tmp_path):
+    code = """
+        import sys, torch
+        from graphadv_kernels import Graph, aggregate
+        graph = Graph(torch.tensor([[0], [1]]), 2)
+        print([int(aggregate(graph, torch.ones(2, int(w))).sum()) for w in sys.argv[1:]])
+        """
+    for widths in ([], [3], [6], [3, 6]):
+        assert run_python(code, *widths, NUMBA_CACHE_DIR=str(tmp_path)).strip() == str(widths)

@@ -2,19 +2,17 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from graphadv_kernels import Adjacency, Graph, aggregate, sign_step_
 from graphadv_kernels.candidates import with_candidates
 from graphadv_kernels.graph.canonical import canonical
 from graphadv_kernels.step import graph_step_
-from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close
+from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, sampled
 
 
-@given(
-    count=st.integers(0, 200), each=st.booleans(), upper=st.sampled_from([1.0, math.inf]),
-    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]), seed=st.integers(0, 99),
+@sampled(
+    count=range(0, 201), each=(False, True), upper=[1.0, math.inf],
+    dtype=[torch.float32, torch.float64, torch.bfloat16], seed=range(0, 100),
 )  # fmt: skip
 def test_step_and_projection(target, count, each, upper, dtype, seed):
     torch.manual_seed(seed)

@@ -4,12 +4,15 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate import reference
+from graphadv_kernels.aggregate.hops import FUSED_WIDTH, FusedHops, hop_by_hop
 from graphadv_kernels.aggregate.operator import aggregate_op, edge_dot_op
 from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.graph import Graph
-from graphadv_kernels.runtime.backends import sum_dtype
+from graphadv_kernels.runtime.backends import sum_dtype, widened
+from graphadv_kernels.runtime.operators import is_traced
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float64, torch.float16)
+_Factors = tuple[Tensor | None, Tensor | None, Tensor | None]
 _POWERS = {"sym": -0.5, "row": -1.0}
 
 
@@ -54,26 +57,44 @@ class Adjacency:
         self, x: Tensor, norm: str | None = None, self_loops: bool | float | Tensor = False
     ) -> Tensor:
         """See `graphadv_kernels.aggregate`."""
-        graph, real = self.graph, sum_dtype(x.dtype) if isinstance(x, Tensor) else torch.float32
-        check_values("x", x, graph, graph.num_sources, "source nodes", (2, 3))
-        loops = self.loops(self_loops, real)
-        if graph.num_sources != graph.num_targets and (norm == "sym" or loops is not None):
-            raise ValueError(f"norm='sym' and self_loops need a square graph, not {graph}")
-        weight = (
-            self.weight
-            if self.weight is None or self.weight.dtype == real
-            else self.weight.to(real)
-        )
-        factors = [weight, None if norm is None else self.scale(norm, self_loops, real), loops]
-        if x.dim() == 3 or any(factor is not None and factor.dim() == 2 for factor in factors):
-            factors = [None if factor is None else _per_head(factor, x) for factor in factors]
-            if factors[0] is None and graph.backend == "reference":
-                factors[0] = x.new_ones((graph.num_edges, x.shape[1]), dtype=real)
+        graph, factors = self.graph, self._factors(x, norm, self_loops)
         if graph.backend == "reference" or 0 in x.shape[1:]:
-            return reference.aggregate(graph.incoming, x, *factors, norm == "sym")  # type: ignore[call-arg,arg-type]
+            return reference.aggregate(graph.incoming, x, *factors, norm == "sym")
         if x.dtype == torch.float16 and graph.backend == "cpu":
             return aggregate_op(x.float(), *factors, graph.topology, norm == "sym", "cpu").half()
         return aggregate_op(x, *factors, graph.topology, norm == "sym", graph.backend)
+
+    def hops(self, x: Tensor, shares: Tensor, norm: str | None, self_loops: bool) -> Tensor:
+        """Σ shares[k] · Âᵏ · x, where Â is `aggregate` with these options on a square graph."""
+        graph = self.graph
+        narrow = x.dim() == 2 and 0 < x.shape[1] * (len(shares) - 1) <= FUSED_WIDTH
+        if not narrow or graph.backend == "reference" or x.dtype == torch.float16 or is_traced(x):
+            return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, shares)
+        if graph.num_sources != graph.num_targets:
+            raise ValueError(f"hops need a square graph, not {graph}")
+        factors = (
+            None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops)
+        )
+        return FusedHops.apply(x, shares, *factors, graph.topology, norm == "sym", graph.backend)
+
+    def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:
+        """Checks `x`, and gives the weights, the scales and the loops in the type and shape for it."""
+        graph = self.graph
+        check_values("x", x, graph, graph.num_sources, "source nodes", (2, 3))
+        real, weight = sum_dtype(x.dtype), self.weight
+        loops = self.loops(self_loops, real)
+        if graph.num_sources != graph.num_targets and (norm == "sym" or loops is not None):
+            raise ValueError(f"norm='sym' and self_loops need a square graph, not {graph}")
+        if weight is not None and weight.dtype != real:
+            weight = weight.to(real)
+        scale = None if norm is None else self.scale(norm, self_loops, real)
+        if (
+            x.dim() == 2
+            and (weight is None or weight.dim() == 1)
+            and (loops is None or loops.dim() == 1)
+        ):
+            return weight, scale, loops
+        return _per_head(weight, x), _per_head(scale, x), _per_head(loops, x)
 
     def sparse_weight(self) -> Tensor | None:
         """The weights, for a layer that rescales each edge and so has to see all of them."""
@@ -86,10 +107,11 @@ class Adjacency:
         check_values("y", y, graph, graph.num_targets, "target nodes", (2, 3))
         if x.shape[1:] != y.shape[1:]:
             raise ValueError(f"x and y differ in width: {tuple(x.shape)} and {tuple(y.shape)}")
-        x, y = x.to(sum_dtype(x.dtype)), y.to(sum_dtype(x.dtype))
+        real = x.dtype if x.dtype == torch.bfloat16 else sum_dtype(x.dtype)
+        x, y = x.to(real), y.to(real)
         if graph.backend == "reference" or 0 in x.shape[1:]:
             source, target = graph.incoming.ends()
-            return (x[source] * y[target]).sum(-1)
+            return (widened(x)[source] * y[target]).sum(-1)
         return edge_dot_op(x, y, graph.topology, graph.backend)
 
     def scale(self, norm: str, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor:
@@ -153,7 +175,9 @@ def check_values(
         raise ValueError(f"{name} is on {values.device}, but the graph is on {graph.device}")
 
 
-def _per_head(factor: Tensor, x: Tensor) -> Tensor:
+def _per_head(factor: Tensor | None, x: Tensor) -> Tensor | None:
+    if factor is None:
+        return None
     heads = x.shape[1] if x.dim() == 3 else 1
     if factor.dim() == 2 and factor.shape[1] not in (1, heads):
         raise ValueError(

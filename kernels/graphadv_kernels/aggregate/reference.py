@@ -1,6 +1,5 @@
 """Aggregation in plain PyTorch: the oracle of the tests, differentiated by autograd."""
 
-import torch
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
@@ -34,7 +33,7 @@ def aggregate(
     source, target = incoming.ends()
     values = x.to(sum_dtype(x.dtype))
     if weight is None:
-        weight = torch.ones(incoming.edges, dtype=values.dtype, device=x.device)
+        weight = values.new_ones(incoming.edges, *x.shape[1:-1])
     weight, loops = coefficients(incoming, weight, scale, loops, symmetric)
     messages = weight.unsqueeze(-1) * values.index_select(0, source)
     out = values.new_zeros(incoming.rows, *x.shape[1:]).index_add(0, target, messages)

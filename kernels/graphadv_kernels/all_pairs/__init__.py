@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate import Adjacency
+from graphadv_kernels.aggregate.hops import hop_by_hop
 from graphadv_kernels.all_pairs.codes import AS_GIVEN, FIXED, FROM_NOISE, SYMMETRIC, TRANSPOSED, Box
 from graphadv_kernels.graph.canonical import Canonical
 from graphadv_kernels.runtime.backends import bodies
@@ -92,6 +93,9 @@ class FullAdjacency(Adjacency):
             values * scale if norm == "sym" else values, self.degree, self.pairs
         )
         return out + (absent * scale).view(out.shape).to(out.dtype)
+
+    def hops(self, x: Tensor, shares: Tensor, norm: str | None, self_loops: bool) -> Tensor:
+        return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, shares)
 
     def sparse_weight(self) -> Tensor | None:
         raise ValueError(

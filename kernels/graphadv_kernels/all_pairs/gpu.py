@@ -50,7 +50,7 @@ def pair_sum_kernel(
         x = tl.load(
             columns + feature * n + cols[:, None], (feature < width) & (cols[:, None] < n), other=0
         )
-        if REAL == tl.float64:
+        if tl.float64 == REAL:
             summed += tl.sum(value[:, :, None] * x[None, :, :], 1)
         else:
             summed = tl.dot(value, x, summed, input_precision="ieee")

@@ -55,12 +55,10 @@ def with_candidates(
     return Canonical(merged, weight, base.symmetric)
 
 
-def lay_out(values: Tensor, base: Graph, merged: Graph, fill: float) -> Tensor:
+def lay_out(values: Tensor, base: Graph, merged: Graph, fill: float | Tensor) -> Tensor:
     """Values of the edges of `base` in the order of `merged`, with `fill` for the candidates."""
     if merged is base:
         return values
     extra = (merged.num_edges - base.num_edges) // base.num_targets
-    slots = torch.arange(base.num_edges, device=base.device) + extra * base.incoming.row_of_slot()
-    return values.new_full((merged.num_edges, *values.shape[1:]), fill).index_copy_(
-        0, slots, values
-    )
+    backend = "reference" if values.requires_grad and torch.is_grad_enabled() else base.backend
+    return bodies("candidates", backend).lay_values(base.incoming, extra, values.contiguous(), fill)

@@ -78,3 +78,30 @@ def lay(
         ring_slot, place, first, size, rounds, share, *merged,
     )  # fmt: skip
     return merged
+
+
+@kernel
+def _lay_values(dtype: torch.dtype) -> Callable[..., None]:
+    """A task owns a range of rows."""
+
+    def body(
+        task: int, tasks: int, ptr: Int32s, rows: int, extra: int, width: int, values: Reals,
+        fill: float, out: Reals,
+    ) -> None:  # fmt: skip
+        for row in range(*row_share(ptr, rows, task, tasks)):
+            shift, stop = extra * row * width, ptr[row + 1] * width
+            for at in range(ptr[row] * width, stop):
+                out[at + shift] = values[at]
+            for at in range(stop, stop + extra * width):
+                out[at + shift] = fill
+
+    return body
+
+
+def lay_values(csr: CSR, extra: int, values: Tensor, fill: float | Tensor) -> Tensor:
+    out = empty((csr.edges + extra * csr.rows, *values.shape[1:]), values)
+    width = out.numel() // len(out)
+    _lay_values(out.dtype)(
+        task_count(out.numel()), csr.ptr, csr.rows, extra, width, values, float(fill), out
+    )
+    return out

@@ -28,8 +28,7 @@ def lay(
         void[target, torch.where(taken, 2 * (apart - 1) + side, extra)] = True
 
     def merge(csr: CSR, own: Tensor, new: Tensor) -> Tensor:
-        merged = own.new_empty(csr.edges + new.numel())
-        merged[torch.arange(csr.edges, device=device) + extra * csr.row_of_slot()] = own
+        merged = lay_values(csr, extra, own, 0)
         merged[csr.ptr[1:, None] + extra * node + k] = new.to(own.dtype)
         return merged
 
@@ -41,3 +40,9 @@ def lay(
         merge(outgoing, outgoing.col, other),
         merge(outgoing, outgoing.eid + extra * outgoing.col, reverse),
     )
+
+
+def lay_values(csr: CSR, extra: int, values: Tensor, fill: float | Tensor) -> Tensor:
+    slots = torch.arange(csr.edges, device=values.device) + extra * csr.row_of_slot()
+    merged = values.new_zeros(csr.edges + extra * csr.rows, *values.shape[1:]).add_(fill)
+    return merged.index_copy_(0, slots, values)

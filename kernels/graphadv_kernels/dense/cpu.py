@@ -49,7 +49,7 @@ def _activate(dtype: torch.dtype) -> Callable[..., None]:
 
 def activate(
     x: Tensor, out: Tensor, bias: Tensor | None, gate: Tensor | None, relu: bool, drop: int,
-    scale: float, key: int, first_row: int = 0,
+    scale: float, key: int, first_row: int,
 ) -> None:  # fmt: skip
     arguments = x, out, bias, gate, relu, drop, scale, key, first_row
     _activate(x.dtype)(task_count(x.numel() // 4), *x.shape, *arguments)

@@ -8,10 +8,10 @@ from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import narrowed, number, pair_bits
 
 
-@triton.jit(do_not_specialize=["rows", "drop", "scale", "key"])
+@triton.jit(do_not_specialize=["rows", "first_row", "drop", "scale", "key"])
 def activate_kernel(
     rows: tl.tensor, width: tl.tensor, x: tl.tensor, out: tl.tensor, bias: tl.tensor,
-    gate: tl.tensor, drop: tl.tensor, scale: tl.tensor, key: tl.tensor, RELU: tl.constexpr,
+    gate: tl.tensor, drop: tl.tensor, scale: tl.tensor, key: tl.tensor, first_row: tl.tensor, RELU: tl.constexpr,
     REAL: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = scale · relu(x + bias), or 0 where dropped or gate ≤ 0. A program owns ROWS × COLS."""
@@ -27,19 +27,18 @@ def activate_kernel(
     if gate is not None:
         value = tl.where(tl.load(gate + at, live, other=0).to(REAL) <= 0, 0, value)
     if drop > 0:
-        value = tl.where(pair_bits(key, row, col) < drop, 0, value)
+        value = tl.where(pair_bits(key, first_row + row, col) < drop, 0, value)
     tl.store(out + at, narrowed(value * number(scale, REAL), out), live)
 
 
 def activate(
     x: Tensor, out: Tensor, bias: Tensor | None, gate: Tensor | None, relu: bool, drop: int,
-    scale: float, key: int,
+    scale: float, key: int, first_row: int,
 ) -> None:  # fmt: skip
     rows, width = x.shape
-    cols = min(triton.next_power_of_2(width), tiles.FLAT_TILE)
-    tile_rows = tiles.FLAT_TILE // cols
+    tile_rows, cols = tiles.row_tile(width)
     with tiles.on_device(x):
         activate_kernel[(triton.cdiv(rows, tile_rows) * triton.cdiv(width, cols),)](
-            rows, width, x, out, bias, gate, drop, tiles.float_bits(scale), key, relu,
+            rows, width, x, out, bias, gate, drop, tiles.float_bits(scale), key, first_row, relu,
             tiles.real_type(x), tile_rows, cols,
         )  # fmt: skip

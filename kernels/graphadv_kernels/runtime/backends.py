@@ -39,3 +39,7 @@ def bodies(operation: str, backend: str) -> Any:
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type that values of `dtype` are summed in, and that their edge weights have."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    return values.to(sum_dtype(values.dtype))

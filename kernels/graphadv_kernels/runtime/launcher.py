@@ -72,6 +72,9 @@ class Kernel:
         codes = "".join("d" if kind == types.float64 else "q" for kind in kinds)
         self._layout = struct.Struct(f"qq{codes}")
         self._words = ctypes.c_int64 * (2 + len(kinds))
+        # Symbols are named after functions, and the code cached by all processes shares one
+        # namespace. With one name for all specialisations, a width could run another's body.
+        body.__qualname__ = f"{name}_body"
         # Passed as globals, these stay out of Numba's cache key, which the name stands in for.
         scope = {
             "__name__": __name__,

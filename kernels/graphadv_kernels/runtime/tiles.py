@@ -35,6 +35,12 @@ def float_bits(value: float) -> int:
     return struct.unpack("q", struct.pack("d", value))[0]
 
 
+def row_tile(width: int) -> tuple[int, int]:
+    """Rows and columns of a tile of FLAT_TILE elements of a matrix."""
+    cols = min(triton.next_power_of_2(width), FLAT_TILE)
+    return FLAT_TILE // cols, cols
+
+
 def piece_count(csr: CSR) -> int:
     return csr.rows + csr.edges // PIECE_EDGES
 

@@ -6,6 +6,7 @@ read from memory or written to it. Vectors take the arithmetic, bit and ordering
 each other or with a scalar, which is converted to the vector's type.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -15,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 BLOCK = 32  # elements at a time, in kernels that are not compiled for each width
+_ROUNDER = 1.5 * 2**23  # adding this to an fp32 number rounds it to an integer
 _I32 = ir.IntType(32)
 
 
@@ -98,16 +100,29 @@ def _load(context: Any, builder: Any, signature: Any, args: Any, count: Any = No
     return builder.bitcast(bits, context.get_value_type(kind))
 
 
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _to_bf16(context: Any, builder: Any, value: Any) -> Any:
+    lanes = value.type.count
+    halves = ir.VectorType(ir.IntType(16), lanes)
+    if "+avx512bf16" in context.codegen().magic_tuple()[2]:
+        return builder.bitcast(builder.fptrunc(value, ir.VectorType(_BFloat(), lanes)), halves)
+    bits, shift = builder.bitcast(value, ir.VectorType(_I32, lanes)), _constant(_I32, lanes, 16)
+    odd = builder.and_(builder.lshr(bits, shift), _constant(_I32, lanes, 1))
+    bits = builder.add(builder.add(bits, _constant(_I32, lanes, 0x7FFF)), odd)
+    nan = builder.fcmp_unordered("uno", value, value)
+    return builder.trunc(
+        builder.select(nan, _constant(_I32, lanes, 0x7FC0), builder.lshr(bits, shift)), halves
+    )
+
+
 def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
     value, kind = args[2], signature.args[2]
     if signature.args[0].dtype == types.uint16:
-        lanes = kind.lanes
-        bits, shift = builder.bitcast(value, ir.VectorType(_I32, lanes)), _constant(_I32, lanes, 16)
-        odd = builder.and_(builder.lshr(bits, shift), _constant(_I32, lanes, 1))
-        bits = builder.add(builder.add(bits, _constant(_I32, lanes, 0x7FFF)), odd)
-        nan = builder.fcmp_unordered("uno", value, value)
-        bits = builder.select(nan, _constant(_I32, lanes, 0x7FC0), builder.lshr(bits, shift))
-        value = builder.trunc(bits, ir.VectorType(ir.IntType(16), lanes))
+        value = _to_bf16(context, builder, value)
     address = builder.bitcast(builder.gep(args[0], [args[1]]), value.type.as_pointer())
 
     def write(mask: Any) -> None:
@@ -187,6 +202,51 @@ def total(typing: Any, vector: Any) -> Any:
         return _call(builder, name, element, [element(-0.0), value], fastmath=flags)
 
     return vector.dtype(vector), emit
+
+
+@intrinsic
+def largest(typing: Any, vector: Any) -> Any:
+    """The largest element of a vector that has no NaN and no padding."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.fmax.{_suffix(args[0].type)}"
+        return _call(builder, name, args[0].type.element, [args[0]], fastmath=("nnan",))
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def exp(typing: Any, vector: Any) -> Any:
+    """eˣ for x ≤ 0. In fp32 it is 2ⁿ times a polynomial, as libm would take one element at a time."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, kind = args[0], args[0].type
+        if vector.dtype == types.float64:
+            return _call(builder, f"llvm.exp.{_suffix(kind)}", kind, [x])
+
+        def fma(a: Any, b: Any, c: Any) -> Any:
+            operands = [
+                _constant(kind.element, kind.count, v) if isinstance(v, float) else v
+                for v in (a, b, c)
+            ]
+            return _call(builder, f"llvm.fmuladd.{_suffix(kind)}", kind, operands)
+
+        vanishes = builder.fcmp_ordered("<", x, _constant(kind.element, kind.count, -80.0))
+        shifted = fma(x, 1 / math.log(2), _ROUNDER + 127)  # n + 127 lands in the lowest bits
+        n = builder.fsub(shifted, _constant(kind.element, kind.count, _ROUNDER + 127))
+        rest = fma(n, 0.693359375 - math.log(2), fma(n, -0.693359375, x))
+        series: Any = 1 / math.factorial(7)
+        for degree in reversed(range(7)):
+            series = fma(series, rest, 1 / math.factorial(degree))
+        power = builder.shl(
+            builder.bitcast(shifted, ir.VectorType(_I32, kind.count)),
+            _constant(_I32, kind.count, 23),
+        )
+        return builder.select(
+            vanishes, ir.Constant(kind, None), builder.fmul(series, builder.bitcast(power, kind))
+        )
+
+    return vector(vector), emit
 
 
 @intrinsic

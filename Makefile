@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ASV := PATH="$(CURDIR)/$(BIN):$$PATH" asv
+BASE ?= HEAD~1
+
+.PHONY: demo test bench bench-tiny bench-compare
+
+demo: .venv/installed
+	$(BIN)/graphadv demo
+
+test: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# One sample of each benchmark, in this environment. Narrow it with ONLY=<regular expression>.
+bench: .venv/tools
+	$(ASV) machine --yes
+	$(ASV) run --python=same --quick --show-stderr --bench '$(ONLY)' --set-commit-hash $$(git rev-parse HEAD)
+
+bench-tiny: .venv/tools
+	$(ASV) machine --yes
+	GRAPHADV_BENCH_TINY=1 $(ASV) run --python=same --quick --show-stderr --dry-run --launch-method forkserver
+
+# Runs today's suite on the packages of BASE and of HEAD, in this environment.
+bench-compare: .venv/tools
+	$(ASV) machine --yes
+	for commit in $$(git rev-parse $(BASE) HEAD); do \
+		tree=$(CURDIR)/.asv/trees/$$commit && mkdir -p $$tree && \
+		git archive $$commit graphadv kernels | tar -x -C $$tree && \
+		ASV_PYTHONPATH=$$tree:$$tree/kernels $(ASV) run --python=same --bench '$(ONLY)' --set-commit-hash $$commit || exit 1; \
+	done
+	$(ASV) compare $$(git rev-parse $(BASE) HEAD)
+
+.venv/installed: setup.py constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+# DeepRobust comes without its dependencies: the parts that we test against need none of them.
+.venv/tools: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,asv,ogb]'
+	$(BIN)/pip install --quiet --no-deps deeprobust==0.2.11
+	touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks, peers and experiments. Run them from the repository's root."""

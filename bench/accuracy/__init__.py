@@ -1,0 +1,1 @@
+"""Accuracy and robustness experiments."""

@@ -1,0 +1,44 @@
+"""Prints the tables of docs/results.md. Finished runs are kept, so the command can be resumed."""
+
+import argparse
+from pathlib import Path
+
+from bench.accuracy import methods, mini_batches, precision, robustness
+from bench.accuracy.runs import Runs
+from bench.speed.measure import markdown
+
+TABLES = {
+    "cora": robustness.cora_table,
+    "pubmed": robustness.pubmed_table,
+    "poisoning": robustness.poisoning,
+    "prbcd": robustness.prbcd,
+    "other-graphs": robustness.other_graphs,
+    "node-methods": methods.on_nodes,
+    "graph-methods": methods.on_graphs,
+    "variants": methods.variants,
+    "mini-batches": mini_batches.table,
+    "precision": precision.table,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)}; by default all")
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/accuracy"), help="delete it after changing the code"
+    )
+    parser.add_argument("--workers", type=int)
+    options = parser.parse_args()
+    if unknown := set(options.tables) - set(TABLES):
+        parser.error(f"unknown table {unknown.pop()!r}")
+    runs = Runs(options.out / "runs.jsonl", options.workers)
+    for name in options.tables or TABLES:
+        table = markdown(TABLES[name](runs))
+        (options.out / f"{name}.md").write_text(table + "\n")
+        print(f"\n## {name}\n\n{table}", flush=True)
+        if name == "prbcd":
+            robustness.plot(runs, options.out / "robustness.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""How much of the inner objective the adversary reaches when it works in bf16."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from bench.accuracy.contenders import graph
+from bench.accuracy.runs import Runs
+from bench.speed.measure import Row
+from graphadv.adversary import perturbed
+from graphadv.adversary.losses import Distance
+from graphadv.settings import Settings
+from graphadv.training import prepare
+from graphadv_kernels import Adjacency
+
+
+def reached(data: Any, epochs: int, **model: Any) -> dict[str, float]:
+    """Both perturbations start from the same noise, and are scored in fp32 on one trained model.
+
+    "gain" leaves out what the sharpened target costs on the clean graph already.
+    """
+    run = prepare(
+        data,
+        None,
+        Settings(**model, lam=0, epochs=epochs, progress=False, precision="full", device="cpu"),
+    )
+    for epoch in range(epochs):
+        run.epoch(epoch)
+    network, adversary, found = run.network, run.adversary, {}
+    scene = next(run.feed.batches(torch.Generator())).scene
+    scene = scene.on_graph(Adjacency(scene.clean.graph, scene.clean.weight))  # keeps no sums
+    for eps in (0.5, 0.01):
+        for temperature in (0.5, 1.0):
+            adversary.settings = settings = replace(
+                run.settings, eps=eps, temperature=temperature, steps=3, lam=1.0
+            )
+            exact = network.predict(scene)
+            score, values = Distance(exact.output, settings, "cpu", 0), []
+            for half in (False, True):
+                with torch.autocast("cpu", torch.bfloat16, half):
+                    x = (
+                        scene.x.bfloat16()
+                        if half and isinstance(scene.x, torch.Tensor)
+                        else scene.x
+                    )
+                    clean = network.predict(replace(scene, x=x))
+                    parts = adversary.maximise(
+                        clean.scene, Distance(clean.output, settings, "cpu", 0), 1
+                    )
+                values.append(float(score(network.predict(perturbed(scene, parts)).output)))
+            base = float(score(exact.output))
+            found[f"{eps} {temperature} objective"] = values[1] / values[0]
+            found[f"{eps} {temperature} gain"] = (values[1] - base) / (values[0] - base)
+    return found
+
+
+def precision_of(name: str, model: dict[str, Any]) -> dict[str, float]:
+    return reached(graph(name), 20 if name == "arxiv" else 50, **model)
+
+
+def table(runs: Runs) -> list[Row]:
+    cases = {
+        "arxiv, 3 × 128 GCN": ("arxiv", {"model": "gcn", "hidden": 128, "layers": 3}),
+        "pubmed, GCN": ("pubmed", {"model": "gcn"}),
+        "pubmed, default": ("pubmed", {}),
+    }
+    rows = []
+    for label, found in zip(
+        cases, runs((precision_of, *case) for case in cases.values()), strict=True
+    ):
+        for temperature, target in ((0.5, "sharpened"), (1.0, "as in the paper")):
+            cells = {
+                f"ε = {eps}": f"{found[f'{eps} {temperature} objective']:.1%} ({found[f'{eps} {temperature} gain']:.1%})"
+                for eps in (0.5, 0.01)
+            }
+            rows.append({"case": label, "target": target} | cells)
+    return rows

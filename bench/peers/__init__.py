@@ -1,0 +1,1 @@
+"""The same work on stock PyTorch and on PyG, written as a careful user would."""

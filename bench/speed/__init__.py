@@ -1,0 +1,1 @@
+"""Ratios against the peers, from interleaved runs in one process."""

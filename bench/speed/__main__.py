@@ -1,0 +1,62 @@
+"""Prints ratios against the peers, with their spread, and draws the README's chart."""
+
+import argparse
+import json
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bench.speed import chart, epochs, kernels, swap
+from bench.speed.graphs import DEVICE, real_data
+from bench.speed.measure import Row, hardware, markdown
+
+SECTIONS: dict[str, Callable[[str], list[Row]]] = {
+    "aggregate": kernels.aggregation,
+    "kernels": kernels.others,
+    "epoch": epochs.arxiv_epoch,
+    "epoch-pyg": partial(epochs.arxiv_epoch, names=("PyG", "PyG compiled")),
+    "candidates": epochs.candidate_cost,
+    "memory": epochs.epoch_memory,
+    "runs": epochs.whole_runs,
+    "first-call": epochs.first_calls,
+    "accelerate": swap.accelerated,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.speed", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
+    parser.add_argument("--device", default=DEVICE)
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/speed"), help="folder for speed.json and speed.png"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()!r}")
+    warnings.filterwarnings("ignore", "Sparse")
+    options.out.mkdir(parents=True, exist_ok=True)
+    file = options.out / "speed.json"
+    setting = {
+        "hardware": hardware(options.device),
+        "graphs": "real" if real_data() else "generated",
+    }
+    found = json.loads(file.read_text()) if file.exists() else {}
+    found = found if setting.items() <= found.items() else dict(setting)
+    print(f"{setting['hardware']}; {setting['graphs']} graphs")
+    for name in options.sections or SECTIONS:
+        found[name] = rows = SECTIONS[name](options.device)
+        print(f"\n## {name}\n\n{markdown(rows)}", flush=True)
+        if name == "aggregate":
+            print(f"\n{markdown(kernels.summary(rows))}", flush=True)
+        file.write_text(json.dumps(found, indent=1, default=str))
+    if "epoch" in found:
+        chart.draw(
+            found.get("epoch-pyg", []) + found["epoch"],
+            setting["hardware"],
+            options.out / "speed.png",
+        )
+
+
+if __name__ == "__main__":
+    main()

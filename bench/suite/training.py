@@ -1,0 +1,95 @@
+"""An inner step, an epoch, a whole run, the parts of the method, and scaling."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+
+import graphadv
+from bench import scale
+from bench.speed import swap
+from bench.speed.epochs import epochs_of, recipe, started
+from bench.speed.graphs import DEVICE, graph, molecules, tiny
+from bench.suite.job import Measured
+
+PARTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "plain": {"lam": 0},
+    "every pair": {"candidates": "all"},
+    "features too": {"perturb": "both"},
+    "FLAG": {"attack": "flag"},
+    "degree bounds": {"bounds": "degree"},
+    "Gumbel": {"attack": "gumbel"},
+    "contrastive": {"loss": "contrastive"},
+    "sampled": {"batch_size": 256},
+}
+
+
+class InnerStep(Measured):
+    def setup(self) -> None:
+        run = started(graph("arxiv"), **recipe() | {"steps": 1})
+        scene = next(run.feed.batches(torch.Generator())).scene
+        self.warm(run.feed.mixed()(partial(run.adversary.maximise, scene, torch.sum, 0)))
+
+
+class ArxivEpoch(Measured):
+    param_names: ClassVar = ["precision"]
+    params: ClassVar = ["auto", "full"]
+
+    def setup(self, precision: str) -> None:
+        self.warm(epochs_of(started(graph("arxiv"), **recipe(), precision=precision)))
+
+
+class PubmedEpoch(Measured):
+    param_names: ClassVar = ["part"]
+    params: ClassVar = list(PARTS)
+
+    def setup(self, part: str) -> None:
+        self.warm(epochs_of(started(graph("pubmed"), **PARTS[part])))
+
+
+class MoleculeEpoch(Measured):
+    def setup(self) -> None:
+        graphs = molecules()
+        self.warm(epochs_of(started(graphs, {"train": range(10, len(graphs)), "valid": range(10)})))
+
+
+class WholeRun(Measured):
+    param_names: ClassVar = ["graph"]
+    params: ClassVar = ["cora"] if tiny() else ["cora", "pubmed"]
+
+    def setup(self, name: str) -> None:
+        self.warm(
+            partial(graphadv.train_fast, graph(name), progress=False, epochs=4 if tiny() else None)
+        )
+
+
+class Accelerated(Measured):
+    param_names: ClassVar = ["model", "graph"]
+    params: ClassVar = [list(swap.MODELS), ["molecules"] if tiny() else swap.GRAPHS]
+
+    def setup(self, kind: str, name: str) -> None:
+        self.warm(swap.passes(kind, name, DEVICE)[1])
+
+
+class Evaluate(Measured):
+    def setup(self) -> None:
+        model = graphadv.train_fast(graph("arxiv"), epochs=1, progress=False).model
+        self.warm(partial(graphadv.evaluate, model, graph("arxiv"), ["random", "dice"], [0.25]))
+
+
+class Scaling(Measured):
+    """A default epoch, against multiples of arxiv's edges."""
+
+    param_names: ClassVar = ["size"]
+    params: ClassVar = ["1x"] if tiny() else ["1x", "10x", "50x"]
+    repeat = number = rounds = 1
+
+    def setup(self, size: str) -> None:
+        self.warm(
+            epochs_of(
+                started(
+                    scale.generated(*((200, 900) if tiny() else scale.SIZES[size])), batch_size=None
+                )
+            )
+        )

@@ -1,0 +1,125 @@
+"""Compiles every Triton kernel for real GPUs with no driver, and reports on the machine code.
+
+A stand-in driver names the target, and launches only compile. So the kernels are specialised
+exactly as the library's own calls specialise them. Run it without TRITON_INTERPRET.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bench.speed.measure import Row, markdown
+from graphadv_kernels import Graph, aggregate, edge_softmax, sign_step_
+from graphadv_kernels.all_pairs import AbsentPairs
+from graphadv_kernels.all_pairs.codes import Box
+from graphadv_kernels.cross_entropy import cross_entropy, sharpened
+from graphadv_kernels.dense import dense
+from graphadv_kernels.graph.canonical import Canonical
+from graphadv_kernels.step import graph_step_
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+
+
+def _call_everything(thorough: bool) -> None:
+    """No kernel runs, so the values are junk. No call here branches on them."""
+    from graphadv_kernels.aggregate import gpu
+
+    edge_index = torch.randint(64, (2, 1024))
+    graph = Graph(edge_index[:, edge_index[1].argsort()], 64, "triton")
+    cases = [(torch.bfloat16, 256), (torch.float32, 40)]
+    if thorough:
+        cases += [
+            (torch.float32, 256),
+            (torch.bfloat16, 40),
+            (torch.float32, 7),
+            (torch.float16, 64),
+            (torch.float32, 1024),
+            (torch.float64, 16),
+        ]
+    for dtype, width in cases:
+        x, weight = (
+            torch.ones(64, width, dtype=dtype, requires_grad=True),
+            torch.ones(1024, requires_grad=True),
+        )
+        for choice in range(3 if thorough else 1):
+            with mock.patch.object(
+                gpu, "_tuned_shape", lambda _, __, shapes, ___, at=choice: shapes[at]
+            ):
+                aggregate(graph, x, weight, "sym", True).sum().backward()
+        dense(x, None, torch.ones(width), True, 0.5, "triton").sum().backward()
+        cross_entropy(x, sharpened(x.detach(), 0.5, "triton")[0], "triton")
+    for real in (torch.float32, torch.float64)[: 1 + thorough]:
+        weight = torch.ones(1024, dtype=real)
+        base = Canonical(graph, weight.clone(), True)
+        sign_step_(weight, base.weight, base.weight, 0.1, 0.1, backend="triton")
+        graph_step_(
+            base, weight, 0.5, 1.0, 1.0, (weight, graph_step_(base, weight, weight, 0.1, 1.0))
+        )
+        edge_softmax(graph, torch.ones(1024, 4, dtype=real), weight)
+        AbsentPairs(base, Box(0.1, 0.1, 0.01, 1)).product(torch.ones(7, 64, dtype=real), False)
+
+
+def compiled_kernels(target: str, thorough: bool) -> list[Any]:
+    driver = mock.Mock(
+        get_current_target=lambda: GPUTarget(*TARGETS[target]), get_current_device=lambda: target
+    )
+    launch, found = triton.JITFunction.run, {}
+
+    def compile_only(self: Any, *arguments: Any, **named: Any) -> None:
+        kernel = launch(self, *arguments, **named | {"warmup": True})
+        found[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(driver)
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        with (
+            mock.patch("graphadv_kernels.graph.resolve_backend", lambda *_: "triton"),
+            mock.patch("graphadv_kernels.step.resolve_backend", lambda *_: "triton"),
+        ):
+            _call_everything(thorough)
+    return list(found.values())
+
+
+def describe(kernel: Any) -> Row:
+    names, source = kernel.src.fn.arg_names, kernel.src
+    constants = {names[path[0]]: value for path, value in source.constants.items()}
+    shape = {name: constants[name] for name in ("WIDTH", "PIECES", "EDGES") if "WIDTH" in constants}
+    row: Row = {"kernel": kernel.name, "x": source.signature.get("x", "").lstrip("*"), **shape}
+    if "ptx" not in kernel.asm:
+        return row
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    ptx = kernel.asm["ptx"]
+    wide = re.search(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)", ptx) is not None
+    return row | {
+        "registers": int(registers),
+        "spilled bytes": int(stack),
+        "16-byte loads": wide,
+        "atomics": "atom." in ptx,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.triton_report", description=__doc__)
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--quick", action="store_true", help="fewer widths, types and tile shapes")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    rows = [describe(kernel) for kernel in compiled_kernels(options.target, not options.quick)]
+    print(json.dumps(rows) if options.json else markdown(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from graphadv.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,63 @@
+"""A perturbation of the node features, moved by the same step kernel as the edges."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphadv.adversary.edges import START, step_fraction
+from graphadv.scene import Scene
+from graphadv.settings import AdversarySettings
+from graphadv_kernels import sign_step_
+from graphadv_kernels.runtime.backends import sum_dtype
+from graphadv_kernels.runtime.memory import empty
+
+_RELATIVE_EPS = 0.02  # of the features' root mean square
+
+
+class FeatureShift:
+    """Within ±ε of the features. For FLAG, ε is the start's size and the step, with no bound."""
+
+    def __init__(self, x: Any, settings: AdversarySettings, key: int, backend: str) -> None:
+        if not x.dtype.is_floating_point:
+            raise ValueError(
+                f"x is {x.dtype}, which cannot be perturbed; use perturb='structure' or a built-in model"
+            )
+        x, flag, self.backend = (
+            x.detach() if isinstance(x, Tensor) else x,
+            settings.attack == "flag",
+            backend,
+        )
+        values = x if isinstance(x, Tensor) else x.values
+        eps = settings.feature_eps
+        if eps is None:
+            norm = torch.linalg.vector_norm(values, dtype=sum_dtype(x.dtype))
+            eps = _RELATIVE_EPS * float(norm) / max(math.prod(x.shape), 1) ** 0.5
+        self.step, self.eps = (eps, math.inf) if flag else (step_fraction(settings) * eps, eps)
+        generator = torch.Generator(values.device).manual_seed(key)
+        self.shift = empty(x.shape, values, sum_dtype(x.dtype)).uniform_(-1, 1, generator=generator)
+        if settings.attack == "noise":
+            self.shift.sign_()
+        self.shift *= START * eps if settings.attack in ("sign", "gumbel") else eps
+        self.center = self.shift if flag else empty(x.shape, self.shift).zero_()
+
+    def leaves(self) -> list[Tensor]:
+        return [self.shift]
+
+    def ascend(self, grads: Sequence[Tensor | None]) -> None:
+        if grads[0] is not None:
+            sign_step_(
+                self.shift,
+                grads[0],
+                self.center,
+                self.step,
+                self.eps,
+                -math.inf,
+                backend=self.backend,
+            )
+
+    def apply(self, scene: Scene) -> Scene:
+        return replace(scene, shift=self.shift, encoded=None)

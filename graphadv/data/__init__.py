@@ -1,0 +1,1 @@
+"""Reading, checking and batching the user's data."""

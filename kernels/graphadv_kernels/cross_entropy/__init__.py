@@ -1,0 +1,60 @@
+"""Cross-entropy against soft targets, with its gradient from the same pass.
+
+One kernel serves both functions. For each row of logits z, with p = softmax(scale · z), it writes
+p, or (p − target) / rows, and the number logsumexp(scale · z) − ⟨target or p, scale · z⟩.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphadv_kernels.cross_entropy import reference
+from graphadv_kernels.runtime.backends import bodies, sum_dtype
+from graphadv_kernels.runtime.memory import empty
+
+
+def sharpened(logits: Tensor, temperature: float, backend: str) -> tuple[Tensor, Tensor]:
+    """softmax(logits / temperature), and its mean entropy."""
+    if _plain(logits, backend) or logits.requires_grad:
+        return reference.sharpened(logits, temperature)
+    real = sum_dtype(logits.dtype)
+    target, each = empty(logits.shape, logits, real), empty(logits.shape[:1], logits, real)
+    bodies("cross_entropy", backend).softmax(
+        logits.contiguous(), 1 / temperature, target, None, each
+    )
+    return target, each.mean()
+
+
+def softmax(logits: Tensor) -> Tensor:
+    """Over each row. Torch vectorises a few classes only when they are laid out as rows."""
+    if logits.is_cpu and logits.shape[1] < 16:
+        return logits.t().softmax(0).t()
+    return logits.softmax(1).to(logits.dtype)
+
+
+def cross_entropy(logits: Tensor, target: Tensor, backend: str) -> Tensor:
+    """The mean of −⟨target, log softmax(logits)⟩. Each row of `target` sums to 1."""
+    if _plain(logits, backend) or target.requires_grad:
+        return reference.cross_entropy(logits, target)
+    return _CrossEntropy.apply(logits, target.to(sum_dtype(logits.dtype)).contiguous(), backend)
+
+
+def _plain(logits: Tensor, backend: str) -> bool:
+    return backend == "reference" or logits.dtype == torch.float16 or logits.numel() == 0
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, backend: str) -> Tensor:
+        slope, each = empty(logits.shape, logits), empty(logits.shape[:1], target)
+        bodies("cross_entropy", backend).softmax(logits.contiguous(), 1.0, target, slope, each)
+        ctx.save_for_backward(logits, target, slope)
+        return each.mean()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, target, slope = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return (logits.softmax(1) - target) * (grad / len(logits)), None, None
+        return torch.mul(slope, grad, out=empty(slope.shape, slope)), None, None

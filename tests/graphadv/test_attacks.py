@@ -1,0 +1,120 @@
+import copy
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+import torch_geometric.nn as pyg
+from torch_geometric.utils import coalesce, to_dense_adj
+
+import graphadv
+from graphadv.attacks import _Target
+from graphadv.data.synthetic import planted_graph
+from tests.helpers import changed, train
+
+DATA = changed(planted_graph(150, features=7, classes=3), edge_index=coalesce)
+QUICK = {"epochs": 6, "block_size": 3000}
+HALF = DATA.edge_index[:, DATA.edge_index[0] < DATA.edge_index[1]]
+GRAPHS = {
+    "undirected": DATA,
+    "directed": changed(DATA, edge_index=HALF),
+    "weighted": changed(DATA, edge_weight=0.5 + DATA.edge_index.sum(0) % 3),
+    "repeats and loops": changed(
+        DATA, edge_index=torch.cat([HALF, HALF[:, :50], HALF[:1, :9].expand(2, -1)], 1)
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return train(DATA, model="gcn", hidden=7, epochs=40, lam=0).model
+
+
+def matrix(edge_index, weight=None):
+    return to_dense_adj(edge_index, edge_attr=weight, max_num_nodes=150)[0]
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("attack", ["random", "dice", "prbcd", "grbcd"])
+def test_attacks_flip_whole_edges_within_the_budget(model, name, attack, monkeypatch):
+    data, seen, score = GRAPHS[name], [], _Target.score
+    monkeypatch.setattr(
+        _Target, "score", lambda self, *graph: (seen.append(graph), score(self, *graph))[1]
+    )
+    report = graphadv.evaluate(model, data, [attack], [0.25], attack_options=QUICK)
+    before, after = matrix(data.edge_index, data.edge_weight), matrix(*seen[-1])
+    differs, directions = before != after, 2 if name in ("undirected", "weighted") else 1
+    assert differs.sum() == directions * report.rows[1]["flips"]
+    assert 0.8 * (HALF.shape[1] // 4) <= report.rows[1]["flips"] <= HALF.shape[1] // 4
+    assert not (before * after)[differs].any()
+    assert not differs.diagonal().any()
+    assert torch.equal(after, after.t()) == (directions == 2)
+    if attack == "dice":
+        alike = DATA.y[:, None] == DATA.y
+        assert torch.equal(alike[differs], before[differs] > 0)
+    if attack != "random":
+        assert report.score(attack) < report.score()
+
+
+def test_gradients_hurt_more_than_chance_and_the_caller_is_untouched(model):
+    stock, state = pyg.GraphSAGE(7, 7, 2, 3), None
+    train(DATA, model=stock, epochs=40, lam=0)
+    for victim in (model, stock.train()):
+        weights, state = copy.deepcopy(victim.state_dict()), torch.get_rng_state()
+        report = graphadv.evaluate(victim, DATA, budgets=[0.2], attack_options=QUICK)
+        assert report.score("prbcd") < report.score("random")
+        assert report == graphadv.evaluate(victim, DATA, budgets=[0.2], attack_options=QUICK)
+        assert torch.equal(state, torch.get_rng_state())
+        assert all(torch.equal(value, weights[name]) for name, value in victim.state_dict().items())
+    assert stock.training
+
+
+def test_supplied_graphs_in_any_form(model, tmp_path):
+    edges = torch.cat([HALF[:, 40:], HALF[:, 40:].flip(0)], 1)
+    scipy_matrix = sp.csr_array((np.ones(edges.shape[1]), edges.numpy()), shape=(150, 150))
+    sp.save_npz(tmp_path / "attacked.npz", scipy_matrix)
+    graphs = {
+        "tensor": edges,
+        "data": changed(DATA, edge_index=edges),
+        "scipy": scipy_matrix,
+        "$file": tmp_path / "attacked.npz",
+    }
+    report = graphadv.evaluate(model, DATA, [], graphs=graphs)
+    right = (model(DATA.x, edges).argmax(1) == DATA.y)[DATA.test_mask].double().mean().item()
+    assert [(row["flips"], row["accuracy"]) for row in report.rows[1:]] == [
+        (40, pytest.approx(right))
+    ] * 4
+    assert f"{right:.3f}" in str(report).splitlines()[-1]
+    assert len(report.plot(tmp_path / "plot.png").axes[0].lines) == 4
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_local_budget_counts_the_scored_nodes_edges(model):
+    nodes = torch.arange(30)
+    report = graphadv.evaluate(model, DATA, ["random"], [0.5], nodes=nodes, local_budget=True)
+    assert report.rows[1]["flips"] == int((DATA.edge_index[1] < 30).sum()) // 4
+
+
+def test_a_model_that_hides_its_gradient_does_not_look_robust():
+    class Hidden(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = pyg.SAGEConv(7, 3, "max")
+
+        def forward(self, x, edge_index):
+            return self.conv(x, edge_index)
+
+    with pytest.raises(ValueError, match="no gradient reaches the edges"):
+        graphadv.evaluate(Hidden(), DATA, ["prbcd"])
+    report = graphadv.evaluate(train(DATA, model="mlp").model, DATA, ["prbcd"])
+    assert report.score("prbcd") == report.score()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"attacks": ["meta"]}, "attacks must be"), ({"budgets": [25]}, "budgets are shares"), ({"nodes": "all"}, "nodes='all'"),
+     ({"graphs": {"small": sp.eye_array(9)}}, "but the data has 150 nodes")],
+)  # fmt: skip
+def test_bad_input_is_named(model, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        graphadv.evaluate(model, DATA, **arguments)

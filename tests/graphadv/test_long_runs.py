@@ -1,0 +1,84 @@
+import signal
+
+import pytest
+import torch
+
+from graphadv.data.synthetic import planted_graph
+from tests.helpers import changed, run_python, train
+
+DATA = planted_graph(200, features=7, classes=3)
+
+
+@pytest.fixture(autouse=True)
+def every_epoch_is_written(monkeypatch):
+    monkeypatch.setattr("graphadv.training.checkpoint._WRITING_SHARE", 1.0)
+
+
+def interrupt_after(epoch):
+    return lambda record: record["epoch"] == epoch and signal.raise_signal(signal.SIGINT)
+
+
+def assert_same_run(one, other):
+    assert (one.history, one.metrics, one.best_epoch) == (
+        other.history,
+        other.metrics,
+        other.best_epoch,
+    )
+    assert all(map(torch.equal, one.model.state_dict().values(), other.model.state_dict().values()))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"model": "gcn", "batch_norm": True, "batch_size": 8, "schedule": "cosine"}],
+    ids=str,
+)
+def test_ctrl_c_keeps_the_best_model_and_the_run_resumes_bit_for_bit(tmp_path, settings):
+    whole, seen = train(DATA, **settings), []
+    with pytest.warns(UserWarning, match="interrupted after 3 epochs"):
+        part = train(DATA, checkpoint=tmp_path / "run", callback=interrupt_after(2), **settings)
+    assert (part.interrupted, part.history) == (True, whole.history[:3])
+    assert part.metrics["valid"] == part.history[part.best_epoch]["valid"]
+    assert_same_run(
+        train(DATA, checkpoint=tmp_path / "run", callback=seen.append, **settings), whole
+    )
+    assert seen == whole.history[3:]
+
+
+def test_a_run_killed_in_the_middle_of_a_write_resumes(tmp_path):
+    code = """
+        import itertools, os, signal, sys, numpy
+        import graphadv.training.checkpoint
+        from graphadv.data.synthetic import planted_graph
+        from tests.helpers import train
+        graphadv.training.checkpoint._WRITING_SHARE, write, count = 1.0, numpy.savez, itertools.count()
+        def dying(file, **arrays):
+            write(file, **arrays)
+            if next(count) == 3:
+                file.truncate(file.tell() // 2)
+                print("killed while writing", file=sys.stderr, flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+        numpy.savez = dying
+        train(planted_graph(200, features=7, classes=3), checkpoint=sys.argv[1])
+        """
+    with pytest.raises(AssertionError, match="killed while writing"):
+        run_python(code, tmp_path / "run")
+    seen = []
+    assert_same_run(train(DATA, checkpoint=tmp_path / "run", callback=seen.append), train(DATA))
+    assert [record["epoch"] for record in seen] == [3, 4, 5]
+
+
+def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(tmp_path):
+    path = tmp_path / "run"
+    train(DATA, checkpoint=path).save(tmp_path / "result")
+    good = path.read_bytes()
+    for content, data, settings, message in [
+        (good, DATA, {"eps": 0.1}, "eps=0.5, not 0.1"),
+        (good, changed(DATA, x=lambda x: x + 1), {}, "other data"),
+        (good, changed(DATA, val_mask=DATA.test_mask, test_mask=DATA.val_mask), {}, "other data"),
+        (good[:-100], DATA, {}, "damaged"),
+        ((tmp_path / "result").read_bytes(), DATA, {}, "a graphadv result, not a checkpoint"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=f"run .*{message}"):
+            train(data, checkpoint=path, **settings)
+        assert path.read_bytes() == content

@@ -1,0 +1,32 @@
+import torch
+import torch.nn.functional as F
+
+from graphadv_kernels.cross_entropy import cross_entropy, sharpened
+from tests.helpers import assert_all_close, sampled, with_gradients
+
+
+@sampled(
+    rows=range(1, 41), width=[1, 2, 7, 32, 47, 1433], size=[1, 200],
+    dtype=[torch.float32, torch.float64, torch.bfloat16],
+)  # fmt: skip
+def test_matches_torch(target, rows, width, size, dtype):
+    clean, logits = (size * torch.randn(2, rows, width, device=target.device)).to(dtype)
+    expected = (clean.double() / 0.5).softmax(1)
+    found = sharpened(clean, 0.5, target.backend)
+    assert_all_close(
+        found, [expected, F.cross_entropy(clean.double() / 0.5, expected)], found[0].dtype
+    )
+    assert_all_close(
+        with_gradients(lambda z: cross_entropy(z, found[0], target.backend), logits),
+        with_gradients(lambda z: F.cross_entropy(z, expected), logits.double()),
+        dtype,
+    )
+
+
+def test_nan_and_second_derivative(fused):
+    logits = torch.randn(4, 5, device=fused.device).double().requires_grad_()
+    wanted = logits.detach().flip(0).softmax(1)
+    assert torch.autograd.gradgradcheck(lambda z: cross_entropy(z, wanted, fused.backend), logits)
+    broken = logits.detach().float()
+    broken[2, 3] = torch.nan
+    assert cross_entropy(broken, wanted, fused.backend).isnan()

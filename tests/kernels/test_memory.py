@@ -1,0 +1,27 @@
+import torch
+
+from graphadv_kernels.runtime import memory
+
+SHAPE, LIKE = (1 << 20, 2), torch.ones(1)
+
+
+def test_storage_is_reused_only_once_nothing_refers_to_it(monkeypatch):
+    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    anchor, first = memory.empty(SHAPE, LIKE), memory.empty(SHAPE, LIKE).fill_(1)
+    address, view = first.data_ptr(), first[5:7].numpy()
+    del first
+    second = memory.empty(SHAPE, LIKE).fill_(2)
+    assert second.data_ptr() != address
+    assert view.tolist() == [[1, 1], [1, 1]]
+    del view
+    assert memory.empty(SHAPE, LIKE).data_ptr() == address
+    del anchor, second
+    assert not memory._pool.free
+
+
+def test_changing_sizes_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(memory, "_pool", pool := memory._Pool())
+    anchor = memory.empty(SHAPE, LIKE)
+    for step in range(1, 40):
+        memory.empty((step << 20,), LIKE)
+    assert sum(map(len, pool.free.values())) <= 2 * (39 << 22) + anchor.nbytes

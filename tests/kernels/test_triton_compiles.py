@@ -1,0 +1,22 @@
+import json
+import re
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_without_spills_or_atomics(target):
+    code = "from bench.triton_report import main; main()"
+    rows = json.loads(run_python(code, target, "--quick", "--json", TRITON_INTERPRET="0"))
+    sources = "".join(file.read_text() for file in (ROOT / "kernels").rglob("*.py"))
+    assert {row["kernel"] for row in rows} == set(re.findall(r"^def (\w+_kernel)\(", sources, re.M))
+    assert [row for row in rows if row["spilled bytes"] or row["atomics"]] == []
+    assert all(
+        row["16-byte loads"]
+        for row in rows
+        if row["kernel"] in ("gather_kernel", "sign_step_kernel")
+    )
