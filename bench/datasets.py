@@ -41,16 +41,12 @@ def prognn(name: str, nettack: bool = False) -> Data:
     """The largest component with Pro-GNN's split, or with the split of its Nettack targets."""
     folder = root() / "deeprobust"
     data = read_npz(folder / f"{name}.npz", largest_component=True)
-    split = json.loads(
-        (folder / f"{name}_{'nettacked_nodes' if nettack else 'prognn_splits'}.json").read_text()
-    )
+    split = json.loads((folder / f"{name}_{'nettacked_nodes' if nettack else 'prognn_splits'}.json").read_text())
     return with_split(data, *(split[f"idx_{part}"] for part in _PARTS))
 
 
 def nettack_targets(name: str) -> list[int]:
-    return json.loads((root() / "deeprobust" / f"{name}_nettacked_nodes.json").read_text())[
-        "attacked_test_nodes"
-    ]
+    return json.loads((root() / "deeprobust" / f"{name}_nettacked_nodes.json").read_text())["attacked_test_nodes"]
 
 
 def attacked(name: str, attack: str, level: float) -> Tensor:
@@ -59,10 +55,7 @@ def attacked(name: str, attack: str, level: float) -> Tensor:
 
 def _arxiv() -> Data:
     """Real edges and labels. The features are not available: these 128 are noise plus a class mean."""
-    data, generator = (
-        read_npz(root() / "graphs/ogbn_arxiv/adj_full.npz"),
-        torch.Generator().manual_seed(0),
-    )
+    data, generator = (read_npz(root() / "graphs/ogbn_arxiv/adj_full.npz"), torch.Generator().manual_seed(0))
     data.x = torch.randn(len(data.y), 128, generator=generator)
     data.x.add_(torch.randn(40, 128, generator=generator)[data.y], alpha=0.15)
     return data
@@ -75,24 +68,14 @@ def _first_fold(data: Data) -> Data:
 def _github() -> Data:
     with zipfile.ZipFile(root() / "graphs" / "github" / "git_web_ml.zip") as archive:
         edges, features, labels = (
-            archive.read(
-                next(name for name in archive.namelist() if name.endswith(ending))
-            ).decode()
+            archive.read(next(name for name in archive.namelist() if name.endswith(ending))).decode()
             for ending in ("edges.csv", "features.json", "target.csv")
         )
     y = torch.tensor([int(line.rsplit(",", 1)[1]) for line in labels.splitlines()[1:]])
     pairs = np.loadtxt(io.StringIO(edges), int, delimiter=",", skiprows=1)
     x = torch.zeros(len(y), 4005)
     x[
-        tuple(
-            torch.tensor(
-                [
-                    (int(node), word)
-                    for node, words in json.loads(features).items()
-                    for word in words
-                ]
-            ).t()
-        )
+        tuple(torch.tensor([(int(node), word) for node, words in json.loads(features).items() for word in words]).t())
     ] = 1
     return drawn_split(Data(x=x, edge_index=edges_from_pairs(pairs, len(y)), y=y))
 

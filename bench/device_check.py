@@ -33,11 +33,7 @@ def _measure(section: str, out: Path) -> None:
         "epoch-pyg": lambda: epochs.arxiv_epoch(device, ("PyG",)),
         "all-pairs": lambda: [epochs.all_pairs_epoch(device)],
     }[section]()
-    out.write_text(
-        json.dumps(
-            json.loads(out.read_text()) | {"hardware": hardware(device), section: rows}, indent=1
-        )
-    )
+    out.write_text(json.dumps(json.loads(out.read_text()) | {"hardware": hardware(device), section: rows}, indent=1))
 
 
 def main() -> int:
@@ -62,17 +58,13 @@ def main() -> int:
     def finish(name: str, process: subprocess.Popen[bytes], deadline: float) -> None:
         nonlocal failed
         try:
-            outcome = (
-                "passed" if process.wait(max(deadline - time.monotonic(), 0)) == 0 else "failed"
-            )
+            outcome = "passed" if process.wait(max(deadline - time.monotonic(), 0)) == 0 else "failed"
         except subprocess.TimeoutExpired:
             process.kill()
             outcome = "out of time"
         failed |= outcome != "passed"
         found = json.loads(out.read_text())
-        out.write_text(
-            json.dumps(found | {"steps": found.get("steps", {}) | {name: outcome}}, indent=1)
-        )
+        out.write_text(json.dumps(found | {"steps": found.get("steps", {}) | {name: outcome}}, indent=1))
 
     # Compiling takes most of the tests' time, so the files run side by side. The timings run alone.
     halfway = time.monotonic() + 30 * options.minutes

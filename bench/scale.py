@@ -16,9 +16,7 @@ from graphadv.training.footprint import Size, training_bytes
 from graphadv_kernels import Graph
 
 # (nodes, undirected edges). The multiples of arxiv's edges keep products' mean degree.
-SIZES = {
-    f"{times}x": (round(times * 1_157_799 / 25.27), times * 1_157_799) for times in (1, 10, 50)
-}
+SIZES = {f"{times}x": (round(times * 1_157_799 / 25.27), times * 1_157_799) for times in (1, 10, 50)}
 SIZES["products"] = 2_449_029, 61_859_140
 
 
@@ -34,32 +32,29 @@ def measure(name: str, **settings: Any) -> Row:
     Path("/proc/self/clear_refs").write_text("5")  # the generator's temporaries do not count
     loaded, sort = status_gib("VmRSS"), seconds(lambda: Graph(data.edge_index, data.num_nodes))
     start = time.perf_counter()
-    run = prepare(
-        data,
-        None,
-        Settings(batch_size=None, warmup=0, epochs=2, progress=False, device="cpu", **settings),
-    )
-    ready, times = (
-        time.perf_counter() - start,
-        [seconds(lambda e=epoch: run.epoch(e)) for epoch in range(2)],
-    )  # type: ignore[misc]
+    run = prepare(data, None, Settings(batch_size=None, warmup=0, epochs=2, progress=False, device="cpu", **settings))
+    ready, times = (time.perf_counter() - start, [seconds(lambda e=epoch: run.epoch(e)) for epoch in range(2)])  # type: ignore[misc]
     peak = status_gib("VmHWM")
     return {
-        "graph": name, "edges": f"{data.num_edges:,}", "hidden": run.settings.hidden, "Graph, s": sort, "set-up, s": ready,
-        "epoch, s": times[-1], "peak GiB": peak, "added GiB": peak - loaded,
+        "graph": name,
+        "edges": f"{data.num_edges:,}",
+        "hidden": run.settings.hidden,
+        "Graph, s": sort,
+        "set-up, s": ready,
+        "epoch, s": times[-1],
+        "peak GiB": peak,
+        "added GiB": peak - loaded,
         "estimate": training_bytes(Size.of(run.feed.problem, run.settings), run.settings) / 2**30,
-    }  # fmt: skip
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["1x", "10x", "50x", "products"])
-    parser.add_argument(
-        "--settings", type=json.loads, default={}, help='for train_fast, such as {"hidden": 128}'
-    )
+    parser.add_argument("--settings", type=json.loads, default={}, help='for train_fast, such as {"hidden": 128}')
     options, rows = parser.parse_args(), []
     for name in options.sizes:
-        code = f"import json; from bench.scale import measure; print(json.dumps(measure({name!r}, **{options.settings!r})))"
+        code = f"import json, bench.scale as s; print(json.dumps(s.measure({name!r}, **{options.settings!r})))"
         rows.append(json.loads(subprocess.check_output([sys.executable, "-c", code])))
     print(markdown(rows))
 

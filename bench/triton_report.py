@@ -45,14 +45,9 @@ def _call_everything(thorough: bool) -> None:
             (torch.float64, 16),
         ]
     for dtype, width in cases:
-        x, weight = (
-            torch.ones(64, width, dtype=dtype, requires_grad=True),
-            torch.ones(1024, requires_grad=True),
-        )
+        x, weight = (torch.ones(64, width, dtype=dtype, requires_grad=True), torch.ones(1024, requires_grad=True))
         for choice in range(3 if thorough else 1):
-            with mock.patch.object(
-                gpu, "_tuned_shape", lambda _, __, shapes, ___, at=choice: shapes[at]
-            ):
+            with mock.patch.object(gpu, "_tuned_shape", lambda _, __, shapes, ___, at=choice: shapes[at]):
                 aggregate(graph, x, weight, "sym", True).sum().backward()
         dense(x, None, torch.ones(width), True, 0.5, "triton").sum().backward()
         cross_entropy(x, sharpened(x.detach(), 0.5, "triton")[0], "triton")
@@ -60,17 +55,13 @@ def _call_everything(thorough: bool) -> None:
         weight = torch.ones(1024, dtype=real)
         base = Canonical(graph, weight.clone(), True)
         sign_step_(weight, base.weight, base.weight, 0.1, 0.1, backend="triton")
-        graph_step_(
-            base, weight, 0.5, 1.0, 1.0, (weight, graph_step_(base, weight, weight, 0.1, 1.0))
-        )
+        graph_step_(base, weight, 0.5, 1.0, 1.0, (weight, graph_step_(base, weight, weight, 0.1, 1.0)))
         edge_softmax(graph, torch.ones(1024, 4, dtype=real), weight)
         AbsentPairs(base, Box(0.1, 0.1, 0.01, 1)).product(torch.ones(7, 64, dtype=real), False)
 
 
 def compiled_kernels(target: str, thorough: bool) -> list[Any]:
-    driver = mock.Mock(
-        get_current_target=lambda: GPUTarget(*TARGETS[target]), get_current_device=lambda: target
-    )
+    driver = mock.Mock(get_current_target=lambda: GPUTarget(*TARGETS[target]), get_current_device=lambda: target)
     launch, found = triton.JITFunction.run, {}
 
     def compile_only(self: Any, *arguments: Any, **named: Any) -> None:
@@ -78,12 +69,12 @@ def compiled_kernels(target: str, thorough: bool) -> list[Any]:
         found[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(driver)
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        with (
-            mock.patch("graphadv_kernels.graph.resolve_backend", lambda *_: "triton"),
-            mock.patch("graphadv_kernels.step.resolve_backend", lambda *_: "triton"),
-        ):
-            _call_everything(thorough)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("graphadv_kernels.graph.resolve_backend", lambda *_: "triton"),
+        mock.patch("graphadv_kernels.step.resolve_backend", lambda *_: "triton"),
+    ):
+        _call_everything(thorough)
     return list(found.values())
 
 
@@ -97,9 +88,7 @@ def describe(kernel: Any) -> Row:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     ptx = kernel.asm["ptx"]
     wide = re.search(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)", ptx) is not None

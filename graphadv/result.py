@@ -44,26 +44,18 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> Result
         network = Hosted(model, content["settings"]["undirected"])
     elif blueprint is None:
         kind = content["settings"]["model"]
-        raise ValueError(
-            f"{path} holds the weights of your own {kind}; pass one as load(path, model=...)"
-        )
+        raise ValueError(f"{path} holds the weights of your own {kind}; pass one as load(path, model=...)")
     elif model is not None:
         raise ValueError(f"{path} holds a built-in {blueprint['model']!r}, so model must be None")
     else:
         with torch.random.fork_rng(devices=[]):
             network = build(Blueprint(**blueprint)).to(state["center"].dtype)
     if (weight := state.get("probe.weight")) is not None:
-        network.probe = nn.utils.skip_init(
-            nn.Linear, *weight.shape[::-1], dtype=weight.dtype
-        ).requires_grad_(False)
+        network.probe = nn.utils.skip_init(nn.Linear, *weight.shape[::-1], dtype=weight.dtype).requires_grad_(False)
     expected = network.state_dict()
     for name in expected.keys() | state.keys():  # checked first, so that a refusal changes nothing
         ours, theirs = expected.get(name), state.get(name)
-        if (
-            ours is None
-            or theirs is None
-            or (not nn.parameter.is_lazy(ours) and ours.shape != theirs.shape)
-        ):
+        if ours is None or theirs is None or (not nn.parameter.is_lazy(ours) and ours.shape != theirs.shape):
             raise ValueError(f"model does not match the weights in {path} at {name!r}")
     network.load_state_dict(state)
     return Result(model=network.eval(), **content)

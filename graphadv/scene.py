@@ -26,6 +26,7 @@ class Scene:
     base: Canonical | None = None  # the clean graph, in the form for an adversary
     merge: Merge | None = None
     unweighted: bool = False  # whether the caller's weights are all 1
+    members: Graph | None = None  # from nodes to their graphs, for pooling
     shift: Tensor | None = None  # a perturbation of the features
     encoded: Any = None  # all that the network computes before its first aggregation
 
@@ -41,9 +42,7 @@ class Scene:
         if self.merge.runs is None or not mean:
             values = self.merge(values)
         else:
-            share = (
-                torch.ones_like(self.merge.order) if self.edge_weight is None else self.edge_weight
-            )
+            share = torch.ones_like(self.merge.order) if self.edge_weight is None else self.edge_weight
             share = share.to(values.dtype).clamp(min=1e-30).view(shape)
             values = self.merge(values * share) / self.merge(share)
         return lay_out(values, self.base.graph, self.adjacency.graph, 0)
@@ -71,18 +70,12 @@ class FixedInput(Adjacency):
 
     def aggregate(self, x: Tensor, norm: str | None = None, self_loops: Any = False) -> Tensor:
         compute = partial(super().aggregate, x, norm, self_loops)
-        return (
-            compute()
-            if isinstance(self_loops, Tensor)
-            else once(self, (norm, self_loops), x, compute)
-        )
+        return compute() if isinstance(self_loops, Tensor) else once(self, (norm, self_loops), x, compute)
 
 
 def once(adjacency: Adjacency, name: Any, source: Any, compute: Callable[[], Tensor]) -> Tensor:
     """`compute()`, which depends on `source` and the graph alone: kept if neither ever changes."""
-    if not isinstance(adjacency, FixedInput) or not any(
-        source is v for v in adjacency.kept.values()
-    ):
+    if not isinstance(adjacency, FixedInput) or not any(source is v for v in adjacency.kept.values()):
         return compute()
     if (key := (name, id(source))) not in adjacency.kept:
         adjacency.kept[key] = compute()
@@ -95,9 +88,7 @@ def sparse_edges(adj_t: Tensor) -> tuple[Tensor, Tensor]:
     return adj_t.indices().flip(0), adj_t.values()
 
 
-def both_ways(
-    graph: Graph, weight: Tensor | None, attr: Tensor | None
-) -> tuple[Graph, Tensor | None, Tensor | None]:
+def both_ways(graph: Graph, weight: Tensor | None, attr: Tensor | None) -> tuple[Graph, Tensor | None, Tensor | None]:
     """Add each edge's reverse. A pair that has both directions already gets their mean weight."""
     edge_index, count = graph.edge_index(), graph.num_edges
     graph = Graph(torch.cat([edge_index, edge_index.flip(0)], 1), graph.num_targets, graph.backend)

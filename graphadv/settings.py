@@ -41,7 +41,7 @@ TEXT: Rule = "a string", lambda v: isinstance(v, str)
 CALLABLE: Rule = "a function", callable
 
 
-def _setting(default: Any, meaning: str, *rules: Rule) -> Any:
+def setting(default: Any, meaning: str, *rules: Rule) -> Any:
     return field(default=default, metadata={"meaning": meaning, "rules": rules})
 
 
@@ -49,69 +49,52 @@ def _setting(default: Any, meaning: str, *rules: Rule) -> Any:
 class AdversarySettings:
     """What is perturbed, within what bounds, and under which loss."""
 
-    attack: str = _setting(
-        "sign", "projected sign steps, random corners of the ε-box, discrete flips, or FLAG",
+    attack: str = setting(
+        "sign",
+        "projected sign steps, random corners of the ε-box, discrete flips, or FLAG",
         _among("sign", "noise", "gumbel", "flag"),
-    )  # fmt: skip
-    perturb: str = _setting(
-        "structure", "what the adversary moves", _among("structure", "features", "both")
     )
-    eps: Any = _setting(
-        0.5, "how far an edge's weight may move",
-        NOT_NEGATIVE, _instance("a tensor with one value for each edge", "is_sparse"),
-    )  # fmt: skip
-    bounds: str = _setting(
-        "uniform", "'degree' gives less of eps to edges of nodes with few edges",
-        _among("uniform", "degree"),
-    )  # fmt: skip
-    candidates: Any = _setting(
-        1.0,
-        "absent pairs drawn for each edge; 'all' perturbs every pair",
+    perturb: str = setting("structure", "what the adversary moves", _among("structure", "features", "both"))
+    eps: Any = setting(
+        0.5,
+        "how far an edge's weight may move",
         NOT_NEGATIVE,
-        _among("all"),
+        _instance("a tensor with one value for each edge", "is_sparse"),
     )
-    candidate_eps: float | None = _setting(
-        None, "the largest weight of an absent pair; by default eps, shrinking with n for 'all'",
-        NOT_NEGATIVE, NONE,
-    )  # fmt: skip
-    feature_eps: float | None = _setting(
-        None, "how far a feature may move, or FLAG's step; by default from the features' size",
-        NOT_NEGATIVE, NONE,
-    )  # fmt: skip
-    budget: float = _setting(0.1, "flips for each edge, for attack='gumbel'", NOT_NEGATIVE)
-    steps: int | None = _setting(
-        None, "inner steps K; by default 1, and 3 for FLAG", _whole(1), NONE
+    bounds: str = setting(
+        "uniform", "'degree' gives less of eps to edges of nodes with few edges", _among("uniform", "degree")
     )
-    step_size: float | None = _setting(
-        None, "η; by default eps for one step, else 1.5 eps / steps", POSITIVE, NONE
+    candidates: Any = setting(
+        1.0, "absent pairs drawn for each edge; 'all' perturbs every pair", NOT_NEGATIVE, _among("all")
     )
-    cap: bool = _setting(True, "keep the weights of an unweighted graph at or below 1", FLAG)
-    lam: float = _setting(
-        1.0, "λ, the weight of the consistency loss; 0 trains plainly", NOT_NEGATIVE
+    candidate_eps: float | None = setting(
+        None, "the largest weight of an absent pair; by default eps, shrinking with n for 'all'", NOT_NEGATIVE, NONE
     )
-    loss: str | None = _setting(
-        None, "the consistency loss; by default 'kl', and 'l2' for regression",
-        _among("kl", "l2", "contrastive", None),
-    )  # fmt: skip
-    temperature: float = _setting(0.5, "below 1 sharpens the target of the KL loss", POSITIVE)
-    detach: bool = _setting(True, "take no gradient through the clean prediction", FLAG)
-    task: str | None = _setting(
-        None, "the kind of labels; by default read from them",
-        _among("multiclass", "binary", "regression", None),
-    )  # fmt: skip
-    seed: int = _setting(0, "fixes the run bit for bit on one machine", _whole(0))
-    backend: str = _setting(
-        "auto", "the kernels to use", _among("auto", "cpu", "triton", "reference")
+    feature_eps: float | None = setting(
+        None, "how far a feature may move, or FLAG's step; by default from the features' size", NOT_NEGATIVE, NONE
     )
+    budget: float = setting(0.1, "flips for each edge, for attack='gumbel'", NOT_NEGATIVE)
+    steps: int | None = setting(None, "inner steps K; by default 1, and 3 for FLAG", _whole(1), NONE)
+    step_size: float | None = setting(None, "η; by default eps for one step, else 1.5 eps / steps", POSITIVE, NONE)
+    cap: bool = setting(True, "keep the weights of an unweighted graph at or below 1", FLAG)
+    lam: float = setting(1.0, "λ, the weight of the consistency loss; 0 trains plainly", NOT_NEGATIVE)
+    loss: str | None = setting(
+        None, "the consistency loss; by default 'kl', and 'l2' for regression", _among("kl", "l2", "contrastive", None)
+    )
+    temperature: float = setting(0.5, "below 1 sharpens the target of the KL loss", POSITIVE)
+    detach: bool = setting(True, "take no gradient through the clean prediction", FLAG)
+    task: str | None = setting(
+        None, "the kind of labels; by default read from them", _among("multiclass", "binary", "regression", None)
+    )
+    seed: int = setting(0, "fixes the run bit for bit on one machine", _whole(0))
+    backend: str = setting("auto", "the kernels to use", _among("auto", "cpu", "triton", "reference"))
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
         known = [entry.name for entry in fields(cls)]
         for name in given.keys() - set(known):
             close = difflib.get_close_matches(name, known, n=1)
-            raise ValueError(
-                f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
-            )
+            raise ValueError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -126,13 +109,9 @@ class AdversarySettings:
         if self.task == "regression" and self.loss == "kl":
             raise ValueError("loss='kl' compares probabilities; regression needs loss='l2'")
         if self.candidates == "all" and self.attack == "gumbel":
-            raise ValueError(
-                "candidates='all' does not combine with attack='gumbel'; give a number"
-            )
+            raise ValueError("candidates='all' does not combine with attack='gumbel'; give a number")
         if self.loss == "contrastive" and (self.attack == "flag" or self.lam == 0):
-            raise ValueError(
-                "loss='contrastive' needs a second view: lam above 0, and no attack='flag'"
-            )
+            raise ValueError("loss='contrastive' needs a second view: lam above 0, and no attack='flag'")
 
     @property
     def inner_steps(self) -> int:
@@ -150,92 +129,78 @@ class AdversarySettings:
         """The settings as JSON values. An object, such as a module, is given by its type's name."""
         values = {entry.name: getattr(self, entry.name) for entry in fields(self)}
         plain = int | float | str | None
-        return {
-            k: v if isinstance(v, plain) else f"<{type(v).__name__}>" for k, v in values.items()
-        }
+        return {k: v if isinstance(v, plain) else f"<{type(v).__name__}>" for k, v in values.items()}
 
 
 @dataclass(frozen=True, eq=False)
 class Settings(AdversarySettings):
     """The adversary's settings, and those of the model and the run."""
 
-    model: Any = _setting(
-        "auto", "a built-in model's name, or your own module",
+    model: Any = setting(
+        "auto",
+        "a built-in model's name, or your own module",
         _among("auto", "gated", "gpr", "gcn", "sage", "gin", "gat", "mlp"),
         _instance("a torch.nn.Module", "named_modules"),
-    )  # fmt: skip
-    lam: Any = _setting(
-        None, "λ; 0 trains plainly; by default 1, falling to 0.3 with scarce labels and for graphs",
-        NOT_NEGATIVE, NONE,
-    )  # fmt: skip
-    hidden: Any = _setting(None, "by default 64 for nodes and 32 for graphs", _whole(1), NONE)
-    layers: int | None = _setting(None, "by default 2 for nodes and 4 for graphs", _whole(1), NONE)
-    dropout: float | None = _setting(
-        None, "by default 0.5 for nodes and 0 for graphs", BELOW_ONE, NONE
     )
-    batch_norm: bool | None = _setting(None, "by default for graphs only", FLAG, NONE)
-    epochs: int | None = _setting(
-        None, "by default 200 for nodes and 60 for graphs", _whole(1), NONE
+    lam: Any = setting(
+        None, "λ; 0 trains plainly; by default 1, falling to 0.3 with scarce labels and for graphs", NOT_NEGATIVE, NONE
     )
-    warmup: int | None = _setting(
+    candidates: Any = setting(
+        None,
+        "absent pairs drawn for each edge; by default 1, but at most 16 for each node",
+        NOT_NEGATIVE,
+        _among("all", None),
+    )
+    hidden: Any = setting(None, "by default 64 for nodes and 32 for graphs", _whole(1), NONE)
+    layers: int | None = setting(None, "by default 2 for nodes and 4 for graphs", _whole(1), NONE)
+    dropout: float | None = setting(None, "by default 0.5 for nodes and 0 for graphs", BELOW_ONE, NONE)
+    batch_norm: bool | None = setting(None, "by default for graphs only", FLAG, NONE)
+    epochs: int | None = setting(None, "by default 200 for nodes and 60 for graphs", _whole(1), NONE)
+    warmup: int | None = setting(
         None, "plain epochs before the adversary starts; by default a quarter", _whole(0), NONE
     )
-    optimizer: Any = _setting(
-        "Adam", "a name in torch.optim, or a function of (parameters, lr=, weight_decay=)",
-        TEXT, CALLABLE,
-    )  # fmt: skip
-    lr: float = _setting(0.01, "the learning rate", POSITIVE)
-    schedule: str | None = _setting(
-        None, "of the learning rate; by default constant for nodes and cosine for graphs",
+    optimizer: Any = setting(
+        "Adam", "a name in torch.optim, or a function of (parameters, lr=, weight_decay=)", TEXT, CALLABLE
+    )
+    lr: float = setting(0.01, "the learning rate", POSITIVE)
+    schedule: str | None = setting(
+        None,
+        "of the learning rate; by default constant for nodes and cosine for graphs",
         _among("constant", "cosine", None),
-    )  # fmt: skip
-    weight_decay: float | None = _setting(
-        None,
-        "by default 1 / training labels, at most 5e-3 and 20 / nodes; 0 for graphs",
-        NOT_NEGATIVE,
-        NONE,
     )
-    metric: str | None = _setting(
-        None, "picks the best epoch; by default the data set's own, or from the task",
+    weight_decay: float | None = setting(
+        None, "by default 1 / training labels, at most 5e-3 and 20 / nodes; 0 for graphs", NOT_NEGATIVE, NONE
+    )
+    metric: str | None = setting(
+        None,
+        "picks the best epoch; by default the data set's own, or from the task",
         _among("accuracy", "rocauc", "ap", "rmse", "mae", None),
-    )  # fmt: skip
-    undirected: bool = _setting(False, "add each edge's reverse, in the returned model too", FLAG)
-    inductive: bool = _setting(False, "hide test nodes and their edges until evaluation", FLAG)
-    fold: int = _setting(0, "the column to use of masks that have several", _whole(0))
-    batch_size: Any = _setting(
-        "auto", "graphs or labelled nodes in a mini-batch; None is always full batch",
-        _whole(1), _among("auto", None),
-    )  # fmt: skip
-    fanout: int = _setting(10, "neighbours drawn for each node and hop in a mini-batch", _whole(1))
-    loader: Any = _setting(
-        None, "your own PyG loader of subgraphs", NONE, _instance("an iterable of Data", "__iter__")
     )
-    precision: str = _setting(
-        "auto", "'auto' is bf16 where that is faster and as good; 'full' is the features' own type",
+    undirected: bool = setting(False, "add each edge's reverse, in the returned model too", FLAG)
+    inductive: bool = setting(False, "hide test nodes and their edges until evaluation", FLAG)
+    fold: int = setting(0, "the column to use of masks that have several", _whole(0))
+    batch_size: Any = setting(
+        "auto", "graphs or labelled nodes in a mini-batch; None is always full batch", _whole(1), _among("auto", None)
+    )
+    fanout: int = setting(10, "neighbours drawn for each node and hop in a mini-batch", _whole(1))
+    loader: Any = setting(None, "your own PyG loader of subgraphs", NONE, _instance("an iterable of Data", "__iter__"))
+    precision: str = setting(
+        "auto",
+        "'auto' is bf16 where that is faster and as good; 'full' is the features' own type",
         _among("auto", "full", "bf16"),
-    )  # fmt: skip
-    device: Any = _setting(
-        None, "by default a GPU if there is one", NONE, TEXT, _instance("a torch.device", "type")
     )
-    checkpoint: Any = _setting(
-        None,
-        "a file to keep the run in, and to resume it from",
-        NONE,
-        TEXT,
-        _instance("a path", "__fspath__"),
+    device: Any = setting(None, "by default a GPU if there is one", NONE, TEXT, _instance("a torch.device", "type"))
+    checkpoint: Any = setting(
+        None, "a file to keep the run in, and to resume it from", NONE, TEXT, _instance("a path", "__fspath__")
     )
-    callback: Any = _setting(None, "called with each epoch's record", NONE, CALLABLE)
-    progress: bool = _setting(True, "show a progress bar", FLAG)
+    callback: Any = setting(None, "called with each epoch's record", NONE, CALLABLE)
+    progress: bool = setting(True, "show a progress bar", FLAG)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lam != 0 and self.warmup is not None and self.epochs and self.warmup >= self.epochs:
-            raise ValueError(
-                f"warmup={self.warmup} leaves no adversarial epoch out of epochs={self.epochs}"
-            )
+            raise ValueError(f"warmup={self.warmup} leaves no adversarial epoch out of epochs={self.epochs}")
 
 
 # Algorithm 1 as the paper writes it: train_fast(data, **PAPER)
-PAPER = MappingProxyType(
-    {"model": "gcn", "warmup": 0, "temperature": 1.0, "detach": False, "cap": False}
-)
+PAPER = MappingProxyType({"model": "gcn", "warmup": 0, "temperature": 1.0, "detach": False, "cap": False})

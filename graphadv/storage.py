@@ -26,9 +26,7 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
     def encode(value: Any) -> Any:
         if isinstance(value, Tensor):
             name, value = f"t{len(arrays)}", value.detach().cpu()
-            arrays[name] = (
-                value.view(torch.int16) if value.dtype == torch.bfloat16 else value
-            ).numpy()
+            arrays[name] = (value.view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy()
             return {"tensor": [name, str(value.dtype).removeprefix("torch.")]}
         if isinstance(value, dict):
             return {"items": [[key, encode(item)] for key, item in value.items()]}
@@ -70,14 +68,7 @@ def read(path: str | os.PathLike[str], kind: str) -> Any:
                 found, version = header["kind"], header["version"]
                 if (found, version) == (kind, VERSION):
                     return decode(header["content"])
-        except (
-            zipfile.BadZipFile,
-            KeyError,
-            ValueError,
-            EOFError,
-            OSError,
-            NotImplementedError,
-        ) as error:
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, OSError, NotImplementedError) as error:
             raise ValueError(f"{path} is damaged, or is not a graphadv {kind}: {error}") from None
     if found != kind:
         raise ValueError(f"{path} is a graphadv {found}, not a {kind}")

@@ -97,16 +97,16 @@ def run_python(code, *arguments, **variables):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": paths, **variables},
-        capture_output=True, text=True, timeout=400,
-    )  # fmt: skip
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 
 
 def train(data, **settings):
-    return graphadv.train_fast(
-        data, **({"epochs": 6, "progress": False, "device": "cpu"} | settings)
-    )
+    return graphadv.train_fast(data, **({"epochs": 6, "progress": False, "device": "cpu"} | settings))
 
 
 def changed(data, **fields):

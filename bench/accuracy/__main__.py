@@ -24,9 +24,7 @@ TABLES = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"of {', '.join(TABLES)}; by default all")
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/accuracy"), help="delete it after changing the code"
-    )
+    parser.add_argument("--out", type=Path, default=Path("build/accuracy"), help="delete it after changing the code")
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):

@@ -1,5 +1,6 @@
 """The paper's baselines and later defences, from their papers. Each passes gradients to the edges."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphadv.adversary import Adversary, perturbed
+from graphadv.adversary import Adversary, Attack
 from graphadv.models.builtin import is_sparse
 from graphadv.models.features import SparseFeatures, dropped, linear
 from graphadv.models.network import Prediction
@@ -22,6 +23,7 @@ class TwoLayerGCN(nn.Module):
     def __init__(self, features: int, classes: int, dropout: float, hidden: int = 64) -> None:
         super().__init__()
         self.layers: Any = nn.ModuleList([nn.Linear(features, hidden), nn.Linear(hidden, classes)])
+        layer: Any
         for layer in self.layers:
             nn.init.xavier_uniform_(layer.weight)
             nn.init.zeros_(layer.bias)
@@ -30,9 +32,7 @@ class TwoLayerGCN(nn.Module):
 
     def once(self, name: str, compute: Any, *inputs: Tensor) -> Any:
         """The experiments never write to their tensors, so an address stands for the values."""
-        if name not in self.kept or [t.data_ptr() for t in self.kept[name][0]] != [
-            t.data_ptr() for t in inputs
-        ]:
+        if name not in self.kept or [t.data_ptr() for t in self.kept[name][0]] != [t.data_ptr() for t in inputs]:
             self.kept[name] = inputs, compute()
         return self.kept[name][1]
 
@@ -42,19 +42,10 @@ class TwoLayerGCN(nn.Module):
 
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         graph = self.once("graph", lambda: Graph(edge_index, len(x)), edge_index)
-        hop, rate = (
-            self.hop(x, Adjacency(graph, edge_weight), edge_index),
-            self.dropout * self.training,
-        )
+        hop, rate = (self.hop(x, Adjacency(graph, edge_weight), edge_index), self.dropout * self.training)
         h: Any = self.once("x", lambda: SparseFeatures.of(x, "cpu") if is_sparse(x) else x, x)
-        h = (
-            hop(x, linear(dropped(h, rate, "cpu"), self.layers[0].weight, None, "cpu"))
-            + self.layers[0].bias
-        ).relu()
-        return (
-            hop(h, linear(dropped(h, rate, "cpu"), self.layers[1].weight, None, "cpu"))
-            + self.layers[1].bias
-        )
+        h = (hop(x, linear(dropped(h, rate, "cpu"), self.layers[0].weight, None, "cpu")) + self.layers[0].bias).relu()
+        return hop(h, linear(dropped(h, rate, "cpu"), self.layers[1].weight, None, "cpu")) + self.layers[1].bias
 
 
 def weights_of(adjacency: Adjacency) -> Tensor:
@@ -100,9 +91,7 @@ class SvdGCN(TwoLayerGCN):
 
     def hop(self, x: Tensor, adjacency: Adjacency, edge_index: Tensor) -> Any:
         if adjacency.weight is None:
-            right = self.once(
-                "vectors", lambda: leading_vectors(edge_index, len(x), self.rank), edge_index
-            )
+            right = self.once("vectors", lambda: leading_vectors(edge_index, len(x), self.rank), edge_index)
         else:
             right = self.kept["vectors"][1]
             for _ in range(2):
@@ -122,7 +111,8 @@ class GNNGuard(TwoLayerGCN):
         self.threshold, self.memory = threshold, nn.Parameter(torch.zeros(()))
 
     def hop(self, x: Tensor, adjacency: Adjacency, edge_index: Tensor) -> Any:
-        graph, earlier = adjacency.graph, []
+        graph = adjacency.graph
+        earlier: list[Tensor] = []
 
         def aggregate(inputs: Tensor, h: Tensor) -> Tensor:
             if inputs is x:
@@ -131,17 +121,14 @@ class GNNGuard(TwoLayerGCN):
             else:
                 cosine = adjacency.edge_dot(*[F.normalize(inputs, dim=1)] * 2)
             kept = weights_of(adjacency) * (cosine >= self.threshold)
-            count, total = (
-                torch.zeros(len(x)).index_add(0, edge_index[1], v) for v in (kept, kept * cosine)
-            )
-            shares = (
+            count, total = (torch.zeros(len(x)).index_add(0, edge_index[1], v) for v in (kept, kept * cosine))
+            shares: Any = (
                 kept * cosine * (count / (count + 1) / total.clamp(min=1e-6))[edge_index[1]],
                 1 / (count + 1),
             )
             if earlier:
                 shares = tuple(
-                    torch.lerp(new, old, self.memory.sigmoid())
-                    for new, old in zip(shares, earlier, strict=True)
+                    torch.lerp(new, old, self.memory.sigmoid()) for new, old in zip(shares, earlier, strict=True)
                 )
             earlier[:] = shares
             return Adjacency(graph, shares[0]).aggregate(h, None, shares[1])
@@ -155,12 +142,8 @@ class GraphDefense(Adversary):
 
     labels: Tensor | None = None
 
-    def consistency(
-        self, scene: Scene, out: Tensor | None = None, clean: Prediction | None = None
-    ) -> Tensor:
+    def attack(self, scene: Scene, clean: Prediction | None = None) -> Attack:
         clean = clean or self.network.predict(scene)
-        labels = self.labels = clean.output.argmax(1) if self.labels is None else self.labels
-        parts = self.maximise(
-            clean.scene, lambda out: F.cross_entropy(out, labels), self._next_key()
-        )
-        return F.cross_entropy(self.network.run(perturbed(scene, parts)), labels)
+        self.labels = clean.output.argmax(1) if self.labels is None else self.labels
+        loss = partial(F.cross_entropy, target=self.labels)
+        return Attack(self.maximise(clean.scene, loss, self._next_key()), loss)

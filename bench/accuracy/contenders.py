@@ -14,18 +14,9 @@ from graphadv.settings import Settings
 from graphadv.training import own_random_state, prepare
 
 Options = dict[str, Any]
-_PLAIN_GRID = [
-    {"weight_decay": decay, "dropout": rate} for decay in (5e-5, 5e-4, 5e-3) for rate in (0.5, 0.8)
-]
-_LARGE_GRID = [
-    {"weight_decay": decay, "dropout": rate}
-    for decay, rate in ((0.0, 0.2), (5e-5, 0.5), (5e-4, 0.5))
-]
-_DEFENCES = {
-    "GCN-Jaccard": baselines.JaccardGCN,
-    "GCN-SVD": baselines.SvdGCN,
-    "GNNGuard": baselines.GNNGuard,
-}
+_PLAIN_GRID = [{"weight_decay": decay, "dropout": rate} for decay in (5e-5, 5e-4, 5e-3) for rate in (0.5, 0.8)]
+_LARGE_GRID = [{"weight_decay": decay, "dropout": rate} for decay, rate in ((0.0, 0.2), (5e-5, 0.5), (5e-4, 0.5))]
+_DEFENCES = {"GCN-Jaccard": baselines.JaccardGCN, "GCN-SVD": baselines.SvdGCN, "GNNGuard": baselines.GNNGuard}
 
 # name: (fixed settings, choices to tune). Those built on a GCN start from the tuned GCN's settings.
 CONTENDERS: dict[str, tuple[Options, list[Options]]] = {
@@ -33,10 +24,7 @@ CONTENDERS: dict[str, tuple[Options, list[Options]]] = {
     "GCN-Jaccard": ({"lam": 0}, [{"threshold": t} for t in (0.01, 0.03, 0.1)]),
     "GCN-SVD": ({"lam": 0}, [{"rank": k} for k in (15, 50, 100)]),
     "GNNGuard": ({"lam": 0}, [{"threshold": t} for t in (0.01, 0.1)]),
-    "GraphDefense": (
-        {"model": "gcn", "cap": False, "warmup": 100},
-        [{"eps": e} for e in (0.1, 0.5)],
-    ),
+    "GraphDefense": ({"model": "gcn", "cap": False, "warmup": 100}, [{"eps": e} for e in (0.1, 0.5)]),
     "FLAG": (
         {"model": "gcn", "attack": "flag", "warmup": 0, "epochs": 100},
         [{"feature_eps": e} for e in (1e-4, 1e-3)],
@@ -50,11 +38,7 @@ CONTENDERS: dict[str, tuple[Options, list[Options]]] = {
 
 @cache
 def graph(name: str) -> Any:
-    return (
-        datasets.prognn("pubmed", nettack=True)
-        if name == "pubmed-nettack"
-        else datasets.node_task(name)
-    )
+    return datasets.prognn("pubmed", nettack=True) if name == "pubmed-nettack" else datasets.node_task(name)
 
 
 def trained(method: str, options: Options, data: Any, seed: int, **protocol: Any) -> Any:
@@ -77,18 +61,12 @@ def validate(method: str, options: Options, name: str) -> dict[str, float]:
     if method in ("GCN", "MLP"):
         return {"valid": result.metrics["valid"]}
     report = graphadv.evaluate(
-        result.model,
-        data,
-        [],
-        graphs={"meta": datasets.attacked(name, "meta", 0.25)},
-        nodes="valid",
+        result.model, data, [], graphs={"meta": datasets.attacked(name, "meta", 0.25)}, nodes="valid"
     )
     return {"valid": statistics.mean(row["accuracy"] for row in report.rows)}
 
 
-def tuned(
-    runs: Runs, names: list[str], methods: list[str], large: bool = False
-) -> dict[tuple[str, str], Options]:
+def tuned(runs: Runs, names: list[str], methods: list[str], large: bool = False) -> dict[tuple[str, str], Options]:
     """The best options of each method on each graph."""
     best: dict[tuple[str, str], Options] = {}
     for stage in ({"GCN", "MLP"}, set(methods) - {"GCN", "MLP"}):

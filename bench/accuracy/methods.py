@@ -29,9 +29,12 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 NODE_TASKS = {"cora": "accuracy", "pubmed": "accuracy"}
 GRAPH_TASKS = {
-    "NCI1": "accuracy", "PROTEINS": "accuracy", "ogbg-molbace": "ROC-AUC", "ogbg-molbbbp": "ROC-AUC",
+    "NCI1": "accuracy",
+    "PROTEINS": "accuracy",
+    "ogbg-molbace": "ROC-AUC",
+    "ogbg-molbbbp": "ROC-AUC",
     "ogbg-molesol": "RMSE, lower is better",
-}  # fmt: skip
+}
 SEEDS = 3
 
 
@@ -50,19 +53,14 @@ def fit(name: str, settings: dict[str, Any], seed: int) -> dict[str, float]:
     result = graphadv.train_fast(data, split=split, seed=seed, progress=False, **settings)
     if name != "cora":
         return result.metrics
-    report = graphadv.evaluate(
-        result.model, data, [], graphs={"meta": datasets.attacked(name, "meta", 0.25)}
-    )
+    report = graphadv.evaluate(result.model, data, [], graphs={"meta": datasets.attacked(name, "meta", 0.25)})
     return result.metrics | {"attacked": report.score("meta")}
 
 
 def _side_by_side(runs: Runs, tasks: dict[str, str]) -> list[Row]:
-    found = runs.grid(
-        lambda name, method, seed: (fit, name, METHODS[method], seed), tasks, METHODS, SEEDS
-    )
+    found = runs.grid(lambda name, method, seed: (fit, name, METHODS[method], seed), tasks, METHODS, SEEDS)
     return [
-        {"data": f"{name} ({metric})"}
-        | {method: spread(found[name, method], "test") for method in METHODS}
+        {"data": f"{name} ({metric})"} | {method: spread(found[name, method], "test") for method in METHODS}
         for name, metric in tasks.items()
     ]
 
@@ -76,12 +74,9 @@ def on_graphs(runs: Runs) -> list[Row]:
 
 
 def variants(runs: Runs) -> list[Row]:
-    found = runs.grid(
-        lambda name, variant, seed: (fit, name, VARIANTS[variant], seed), ["cora"], VARIANTS, SEEDS
-    )
+    found = runs.grid(lambda name, variant, seed: (fit, name, VARIANTS[variant], seed), ["cora"], VARIANTS, SEEDS)
     columns = {"validation": "valid", "test": "test", "test, 25% Metattack": "attacked"}
     return [
-        {"cora": variant}
-        | {title: spread(found["cora", variant], name) for title, name in columns.items()}
+        {"cora": variant} | {title: spread(found["cora", variant], name) for title, name in columns.items()}
         for variant in VARIANTS
     ]

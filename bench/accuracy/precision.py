@@ -20,11 +20,7 @@ def reached(data: Any, epochs: int, **model: Any) -> dict[str, float]:
 
     "gain" leaves out what the sharpened target costs on the clean graph already.
     """
-    run = prepare(
-        data,
-        None,
-        Settings(**model, lam=0, epochs=epochs, progress=False, precision="full", device="cpu"),
-    )
+    run = prepare(data, None, Settings(**model, lam=0, epochs=epochs, progress=False, precision="full", device="cpu"))
     for epoch in range(epochs):
         run.epoch(epoch)
     network, adversary, found = run.network, run.adversary, {}
@@ -32,22 +28,14 @@ def reached(data: Any, epochs: int, **model: Any) -> dict[str, float]:
     scene = scene.on_graph(Adjacency(scene.clean.graph, scene.clean.weight))  # keeps no sums
     for eps in (0.5, 0.01):
         for temperature in (0.5, 1.0):
-            adversary.settings = settings = replace(
-                run.settings, eps=eps, temperature=temperature, steps=3, lam=1.0
-            )
+            adversary.settings = settings = replace(run.settings, eps=eps, temperature=temperature, steps=3, lam=1.0)
             exact = network.predict(scene)
             score, values = Distance(exact.output, settings, "cpu", 0), []
             for half in (False, True):
                 with torch.autocast("cpu", torch.bfloat16, half):
-                    x = (
-                        scene.x.bfloat16()
-                        if half and isinstance(scene.x, torch.Tensor)
-                        else scene.x
-                    )
+                    x = scene.x.bfloat16() if half and isinstance(scene.x, torch.Tensor) else scene.x
                     clean = network.predict(replace(scene, x=x))
-                    parts = adversary.maximise(
-                        clean.scene, Distance(clean.output, settings, "cpu", 0), 1
-                    )
+                    parts = adversary.maximise(clean.scene, Distance(clean.output, settings, "cpu", 0), 1)
                 values.append(float(score(network.predict(perturbed(scene, parts)).output)))
             base = float(score(exact.output))
             found[f"{eps} {temperature} objective"] = values[1] / values[0]
@@ -66,12 +54,12 @@ def table(runs: Runs) -> list[Row]:
         "pubmed, default": ("pubmed", {}),
     }
     rows = []
-    for label, found in zip(
-        cases, runs((precision_of, *case) for case in cases.values()), strict=True
-    ):
+    for label, found in zip(cases, runs((precision_of, *case) for case in cases.values()), strict=True):
         for temperature, target in ((0.5, "sharpened"), (1.0, "as in the paper")):
             cells = {
-                f"ε = {eps}": f"{found[f'{eps} {temperature} objective']:.1%} ({found[f'{eps} {temperature} gain']:.1%})"
+                f"ε = {eps}": "{:.1%} ({:.1%})".format(
+                    *(found[f"{eps} {temperature} {part}"] for part in ("objective", "gain"))
+                )
                 for eps in (0.5, 0.01)
             }
             rows.append({"case": label, "target": target} | cells)

@@ -20,11 +20,7 @@ LARGE = ["amazon_computers", "coauthor_physics", "github", "tolokers"]
 RATES, META, NETTACK = (0.01, 0.02, 0.04), (0.05, 0.1, 0.15, 0.2, 0.25), (1.0, 2.0, 3.0, 4.0, 5.0)
 ROWS = [
     "clean",
-    *(
-        f"{a} {r}"
-        for a, rs in {"random": RATES, "dice": RATES, "meta": META, "nettack": NETTACK}.items()
-        for r in rs
-    ),
+    *(f"{a} {r}" for a, rs in {"random": RATES, "dice": RATES, "meta": META, "nettack": NETTACK}.items() for r in rs),
 ]
 
 # Tables 1 and 2 of Zou, He, Hu and Qin, in thousandths, in the order of ROWS.
@@ -51,18 +47,14 @@ def evasion(method: str, options: Options, name: str, seed: int) -> dict[str, fl
     model = trained(method, options, data, seed).model
     if name != "pubmed-nettack":
         graphs = {f"meta {level}": attacked(source, "meta", level) for level in META}
-        for row in graphadv.evaluate(
-            model, data, ["random", "dice"], RATES, graphs=graphs, seed=seed
-        ).rows:
+        for row in graphadv.evaluate(model, data, ["random", "dice"], RATES, graphs=graphs, seed=seed).rows:
             blind = row["attack"] in ("random", "dice")
             scores[f"{row['attack']} {row['budget']}" if blind else row["attack"]] = row["accuracy"]
     if name != "pubmed":
         targets = datasets.nettack_targets(source)
         with torch.no_grad():
             for level in NETTACK:
-                right = (
-                    model(data.x, attacked(source, "nettack", level)).argmax(1) == data.y
-                ).double()
+                right = (model(data.x, attacked(source, "nettack", level)).argmax(1) == data.y).double()
                 scores[f"nettack {level}"] = float(right[data.test_mask].mean())
                 scores[f"nettack {level}, targets"] = float(right[targets].mean())
     return scores
@@ -78,23 +70,12 @@ def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, f
     """A tenth of the nodes, drawn once from the test set, is hidden in training and then attacked."""
     data = graph(name)
     test = data.test_mask.nonzero()[:, 0]
-    hidden = test[
-        torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[
-            : data.num_nodes // 10
-        ]
-    ]
+    hidden = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[: data.num_nodes // 10]]
     split = {"train": data.train_mask, "valid": data.val_mask, "test": hidden}
     model = trained(method, options, data, seed, split=split, inductive=True).model
     search = {"epochs": 40, "block_size": 60_000 if name == "pubmed" else 30_000}
     report = graphadv.evaluate(
-        model,
-        data,
-        ["prbcd"],
-        [0.1, 0.25],
-        split=split,
-        local_budget=True,
-        attack_options=search,
-        seed=seed,
+        model, data, ["prbcd"], [0.1, 0.25], split=split, local_budget=True, attack_options=search, seed=seed
     )
     return {str(row["budget"]): row["accuracy"] for row in report.rows}
 
@@ -105,21 +86,12 @@ def clean(method: str, options: Options, name: str, seed: int) -> dict[str, floa
 
 def _paper_table(runs: Runs, name: str) -> list[Row]:
     best, splits = tuned(runs, [name], METHODS), [name, "pubmed-nettack"][: 1 + (name == "pubmed")]
-    found = runs.grid(
-        lambda split, m, seed: (evasion, m, best[name, m], split, seed), splits, METHODS, 5
-    )
+    found = runs.grid(lambda split, m, seed: (evasion, m, best[name, m], split, seed), splits, METHODS, 5)
     rows = []
     for at, case in enumerate([*ROWS, *(f"nettack {level}, targets" for level in NETTACK)]):
         split = splits[-1] if case.startswith("nettack") else name
-        printed = (
-            " ".join(f".{figures.split()[at]}" for figures in PRINTED[name].values())
-            if at < len(ROWS)
-            else ""
-        )
-        means = {
-            m: f"{statistics.mean(r[case] for r in found[split, m]):.3f}".lstrip("0")
-            for m in METHODS
-        }
+        printed = " ".join(f".{figures.split()[at]}" for figures in PRINTED[name].values()) if at < len(ROWS) else ""
+        means = {m: f"{statistics.mean(r[case] for r in found[split, m]):.3f}".lstrip("0") for m in METHODS}
         rows.append(
             {"attack": case, f"paper: {', '.join(PRINTED[name])}": printed}
             | means
@@ -138,32 +110,20 @@ def pubmed_table(runs: Runs) -> list[Row]:
 
 def poisoning(runs: Runs) -> list[Row]:
     best = tuned(runs, CITATIONS, METHODS)
-    cases = [
-        (name, level)
-        for name in CITATIONS
-        for level in ((0.25,) if name == "pubmed" else (0.05, 0.25))
-    ]
-    found = runs.grid(
-        lambda case, m, seed: (poisoned, m, best[case[0], m], *case, seed), cases, METHODS, 3
-    )
-    return [
-        {"Metattack": f"{c[0]} {c[1]:.0%}"} | {m: spread(found[c, m], "test") for m in METHODS}
-        for c in cases
-    ]
+    cases = [(name, level) for name in CITATIONS for level in ((0.25,) if name == "pubmed" else (0.05, 0.25))]
+    found = runs.grid(lambda case, m, seed: (poisoned, m, best[case[0], m], *case, seed), cases, METHODS, 3)
+    return [{"Metattack": f"{c[0]} {c[1]:.0%}"} | {m: spread(found[c, m], "test") for m in METHODS} for c in cases]
 
 
 def _adaptive_runs(runs: Runs) -> Any:
     best = tuned(runs, CITATIONS, METHODS)
-    return runs.grid(
-        lambda name, m, seed: (adaptive, m, best[name, m], name, seed), CITATIONS, METHODS, 3
-    )
+    return runs.grid(lambda name, m, seed: (adaptive, m, best[name, m], name, seed), CITATIONS, METHODS, 3)
 
 
 def prbcd(runs: Runs) -> list[Row]:
     found = _adaptive_runs(runs)
     return [
-        {"PRBCD": f"{name} {budget:.0%}"}
-        | {m: spread(found[name, m], str(budget)) for m in METHODS}
+        {"PRBCD": f"{name} {budget:.0%}"} | {m: spread(found[name, m], str(budget)) for m in METHODS}
         for name in CITATIONS
         for budget in (0.0, 0.1, 0.25)
     ]
@@ -175,17 +135,8 @@ def plot(runs: Runs, path: Path) -> None:
     found, figure = _adaptive_runs(runs), Figure(figsize=(10, 3.3), layout="constrained")
     for axes, name in zip(figure.subplots(1, 3), CITATIONS, strict=True):
         for method in ("defaults", "noise control", "GNNGuard", "GCN", "MLP"):
-            means = [
-                statistics.mean(r[budget] for r in found[name, method])
-                for budget in ("0.0", "0.1", "0.25")
-            ]
-            axes.plot(
-                [0, 10, 25],
-                means,
-                marker="o",
-                label=method,
-                linewidth=3 if method == "defaults" else 1.2,
-            )
+            means = [statistics.mean(r[budget] for r in found[name, method]) for budget in ("0.0", "0.1", "0.25")]
+            axes.plot([0, 10, 25], means, marker="o", label=method, linewidth=3 if method == "defaults" else 1.2)
         axes.set(title=name, xlabel="PRBCD flips, % of the test nodes' edges")
     figure.axes[0].set_ylabel("test accuracy")
     figure.axes[0].legend(fontsize=8)
@@ -197,11 +148,8 @@ def other_graphs(runs: Runs) -> list[Row]:
     best = tuned(runs, SMALL, methods) | tuned(runs, LARGE, methods, large=True)
     rows = []
     for names, seeds in ((SMALL, 3), (LARGE, 2)):
-        found = runs.grid(
-            lambda name, m, seed: (clean, m, best[name, m], name, seed), names, methods, seeds
-        )
+        found = runs.grid(lambda name, m, seed: (clean, m, best[name, m], name, seed), names, methods, seeds)
         rows += [
-            {"graph": name, "seeds": seeds} | {m: spread(found[name, m], "test") for m in methods}
-            for name in names
+            {"graph": name, "seeds": seeds} | {m: spread(found[name, m], "test") for m in methods} for name in names
         ]
     return rows

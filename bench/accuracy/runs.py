@@ -29,12 +29,8 @@ class Runs:
         file.parent.mkdir(parents=True, exist_ok=True)
         self.file, self.workers = file, workers or os.cpu_count()
         lines = file.read_text().splitlines() if file.exists() else []
-        self.done = dict(
-            json.loads(line) for line in lines if line.endswith("}]")
-        )  # unless cut short
-        self.pool = ProcessPoolExecutor(
-            self.workers, multiprocessing.get_context("spawn"), _start_worker
-        )
+        self.done = dict(json.loads(line) for line in lines if line.endswith("}]"))  # unless cut short
+        self.pool = ProcessPoolExecutor(self.workers, multiprocessing.get_context("spawn"), _start_worker)
 
     def __call__(self, jobs: Iterable[Job]) -> list[dict[str, float]]:
         jobs = list(jobs)
@@ -47,11 +43,7 @@ class Runs:
         return [self.done[_key(job)] for job in jobs]
 
     def grid(
-        self,
-        job: Callable[[Any, Any, int], Job],
-        rows: Iterable[Any],
-        columns: Iterable[Any],
-        seeds: int,
+        self, job: Callable[[Any, Any, int], Job], rows: Iterable[Any], columns: Iterable[Any], seeds: int
     ) -> dict[tuple[Any, Any], list[dict[str, float]]]:
         """The results of each seed, for each row and column."""
         cells = [(row, column) for row in rows for column in columns]

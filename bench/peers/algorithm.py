@@ -16,15 +16,21 @@ class StockTrainer:
     """
 
     def __init__(
-        self, model: nn.Module, steps: int, eps: float, candidates: bool, lam: float = 1.0,
-        temperature: float = 0.5, bf16: bool = False, lr: float = 0.01, weight_decay: float = 0.0,
-    ) -> None:  # fmt: skip
+        self,
+        model: nn.Module,
+        steps: int,
+        eps: float,
+        candidates: bool,
+        lam: float = 1.0,
+        temperature: float = 0.5,
+        bf16: bool = False,
+        lr: float = 0.01,
+        weight_decay: float = 0.0,
+    ) -> None:
         self.model: Any = model
         self.steps, self.eps, self.candidates, self.lam = steps, eps, candidates, lam
         self.temperature, self.bf16 = temperature, bf16
-        self.optimizer = torch.optim.Adam(
-            model.parameters(), lr, weight_decay=weight_decay, fused=True
-        )
+        self.optimizer = torch.optim.Adam(model.parameters(), lr, weight_decay=weight_decay, fused=True)
         self.encode: Callable[[Tensor], Any] = getattr(model, "encode", lambda x: x)
         self.clean: tuple[Any, Tensor] | None = None
         self.pairs: tuple[Tensor, Tensor, int] | None = None
@@ -41,9 +47,7 @@ class StockTrainer:
     def _pairs(self, edge_index: Tensor, nodes: int) -> tuple[Tensor, int]:
         """The undirected pair that each edge belongs to."""
         if self.pairs is None or self.pairs[0] is not edge_index:
-            keys, pair = (edge_index.amin(0) * nodes + edge_index.amax(0)).unique(
-                return_inverse=True
-            )
+            keys, pair = (edge_index.amin(0) * nodes + edge_index.amax(0)).unique(return_inverse=True)
             self.pairs = edge_index, pair, len(keys)
         return self.pairs[1:]
 
@@ -55,17 +59,12 @@ class StockTrainer:
         start, size = data.ptr[data.batch[first]], data.ptr.diff()[data.batch[first]]
         return torch.stack([first, start + (torch.rand(count, device=first.device) * size).long()])
 
-    def attack(
-        self, data: Any, encoded: Any, target: Tensor, *extra: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def attack(self, data: Any, encoded: Any, target: Tensor, *extra: Tensor) -> tuple[Tensor, Tensor]:
         edge_index, (pair, count) = data.edge_index, self._pairs(data.edge_index, len(data.x))
         clean = data.x.new_ones(count, dtype=torch.float32)
         if self.candidates:
             drawn, ids = self._draw(data, count), torch.arange(count, 2 * count, device=pair.device)
-            edge_index, pair = (
-                torch.cat([edge_index, drawn, drawn.flip(0)], 1),
-                torch.cat([pair, ids, ids]),
-            )
+            edge_index, pair = (torch.cat([edge_index, drawn, drawn.flip(0)], 1), torch.cat([pair, ids, ids]))
             clean = torch.cat([clean, torch.zeros_like(clean)])
         low, high = (clean - self.eps).clamp(min=0), (clean + self.eps).clamp(max=1)
         weight = (clean + torch.empty_like(clean).uniform_(-1, 1) * 0.1 * self.eps).clamp(low, high)
@@ -75,11 +74,7 @@ class StockTrainer:
             with self.mixed(data.x):
                 out = self.model(encoded, edge_index, weight.index_select(0, pair), *extra)
             (grad,) = torch.autograd.grad(F.cross_entropy(out.float(), target), weight)
-            weight = (
-                weight.detach()
-                .add_(grad.sign_(), alpha=self.eps * min(1.5 / self.steps, 1))
-                .clamp_(low, high)
-            )
+            weight = weight.detach().add_(grad.sign_(), alpha=self.eps * min(1.5 / self.steps, 1)).clamp_(low, high)
         self.model.requires_grad_(True)
         return edge_index, weight.index_select(0, pair)
 
@@ -92,13 +87,9 @@ class StockTrainer:
         self.optimizer.zero_grad()
         with self.mixed(data.x):
             encoded = self.encode(data.x)
-            loss = F.cross_entropy(
-                self.model(encoded, data.edge_index, None, *extra)[rows].float(), data.y[rows]
-            )
+            loss = F.cross_entropy(self.model(encoded, data.edge_index, None, *extra)[rows].float(), data.y[rows])
             if adversarial:
-                loss = loss + self.lam * F.cross_entropy(
-                    self.model(encoded, *perturbed, *extra).float(), target
-                )
+                loss = loss + self.lam * F.cross_entropy(self.model(encoded, *perturbed, *extra).float(), target)
         loss.backward()
         self.optimizer.step()
 

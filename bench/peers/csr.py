@@ -4,6 +4,7 @@ The graph is sorted once in both directions. Weights are in CSR order, so the fo
 permutation. PyTorch's own autograd for a CSR tensor's values would build a dense n × n matrix.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,10 +20,7 @@ class CsrGraph:
         self.order = self.source.argsort(stable=True)
         bounds = torch.arange(nodes + 1, device=edge_index.device)
         self.forward = torch.searchsorted(self.target, bounds).int(), self.source.int()
-        self.backward = (
-            torch.searchsorted(self.source[self.order], bounds).int(),
-            self.target[self.order].int(),
-        )
+        self.backward = (torch.searchsorted(self.source[self.order], bounds).int(), self.target[self.order].int())
 
     def matrix(self, weight: Tensor, transposed: bool = False) -> Tensor:
         parts = (*self.backward, weight[self.order]) if transposed else (*self.forward, weight)
@@ -30,20 +28,14 @@ class CsrGraph:
 
     def product(self, matrix: Tensor, x: Tensor) -> Tensor:
         """By default, the route that is faster on the CPU at this width and type."""
-        reduce = (
-            x.is_cpu and (x.shape[1] >= 64 or x.element_size() == 2)
-            if self.reduce is None
-            else self.reduce
-        )
+        reduce = x.is_cpu and (x.shape[1] >= 64 or x.element_size() == 2) if self.reduce is None else self.reduce
         return torch.sparse.mm(matrix, x, "sum") if reduce else matrix @ x
 
     def normalised(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """`gcn_norm` of a graph without loops: the edges' coefficients, and the loops'."""
         degree = weight.new_ones(self.nodes).index_add(0, self.target, weight)
         scale = degree.rsqrt()
-        return scale.index_select(0, self.target) * weight * scale.index_select(
-            0, self.source
-        ), 1 / degree
+        return scale.index_select(0, self.target) * weight * scale.index_select(0, self.source), 1 / degree
 
 
 class CsrAggregate(torch.autograd.Function):
@@ -62,9 +54,7 @@ class CsrAggregate(torch.autograd.Function):
             dx = graph.product(graph.matrix(weight, transposed=True), grad)
         if ctx.needs_input_grad[1]:  # sampled_addmm has no half-precision kernel
             pattern = graph.matrix(weight.float())
-            dweight = torch.sparse.sampled_addmm(
-                pattern, grad.float(), x.float().t(), beta=0
-            ).values()
+            dweight = torch.sparse.sampled_addmm(pattern, grad.float(), x.float().t(), beta=0).values()
         return dx, dweight, None
 
 
@@ -73,13 +63,9 @@ class CsrGCN(nn.Module):
 
     def __init__(self, widths: list[int], dropout: float, edge_index: Tensor, nodes: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(
-            nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False)
-        )
+        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
         self.dropout, self.plain = dropout, CsrGraph(edge_index, nodes)
-        looped = torch.cat(
-            [edge_index, torch.arange(nodes, device=edge_index.device).expand(2, -1)], 1
-        )
+        looped = torch.cat([edge_index, torch.arange(nodes, device=edge_index.device).expand(2, -1)], 1)
         self.order = (looped[1] * nodes + looped[0]).argsort()
         self.graph = CsrGraph(looped[:, self.order], nodes)
         self.clean = self._coefficients(torch.ones_like(edge_index[0], dtype=torch.float32))
@@ -94,10 +80,7 @@ class CsrGCN(nn.Module):
             if index:
                 x = nn.functional.dropout(x.relu_(), self.dropout, self.training)
             if layer.out_features < layer.in_features:
-                x = (
-                    CsrAggregate.apply(nn.functional.linear(x, layer.weight), values, self.graph)
-                    + layer.bias
-                )
+                x = CsrAggregate.apply(nn.functional.linear(x, layer.weight), values, self.graph) + layer.bias
             else:
                 x = layer(CsrAggregate.apply(x, values, self.graph))
         return x

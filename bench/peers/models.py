@@ -18,11 +18,7 @@ class StockDefault(nn.Module):
 
     def __init__(self, ours: Any) -> None:
         super().__init__()
-        self.plan, self.layers, self.gate = (
-            ours.plan,
-            copy.deepcopy(ours.layers),
-            copy.deepcopy(ours.gate),
-        )
+        self.plan, self.layers, self.gate = (ours.plan, copy.deepcopy(ours.layers), copy.deepcopy(ours.gate))
         self.hop_weights, self.hop = copy.deepcopy(ours.hop_weights), pyg.SimpleConv()
         self.sketch: Tensor | None = None
         self.clean: Tensor | None = None
@@ -37,15 +33,10 @@ class StockDefault(nn.Module):
     def forward(self, h: Tensor, edge_index: Tensor, weight: Tensor | None = None) -> Tensor:
         assert self.sketch is not None
         if self.clean is None:
-            self.clean = torch.linalg.vecdot(
-                *(self.sketch.index_select(0, end) for end in edge_index)
-            )
+            self.clean = torch.linalg.vecdot(*(self.sketch.index_select(0, end) for end in edge_index))
         gate = self.gate.strength(self.clean)
         if weight is not None:  # the candidates follow the edges
-            gate = (
-                torch.cat([gate, self.gate.strength(0.8).expand(len(weight) - len(gate))]).detach()
-                * weight
-            )
+            gate = torch.cat([gate, self.gate.strength(0.8).expand(len(weight) - len(gate))]).detach() * weight
         own = 1 / (scatter(gate, edge_index[1], dim_size=len(h)) + 1)
         gate, out = gate * own.index_select(0, edge_index[1]), h * self.hop_weights[0]
         for share in self.hop_weights[1:]:
@@ -70,13 +61,9 @@ class StockGIN(nn.Module):
             )
             for width in [plan.features, *[hidden] * (plan.layers - 1)]
         )
-        self.head = nn.Sequential(
-            nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, plan.outputs)
-        )
+        self.head = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, plan.outputs))
 
-    def forward(
-        self, x: Tensor, edge_index: Tensor, weight: Tensor | None, batch: Tensor
-    ) -> Tensor:
+    def forward(self, x: Tensor, edge_index: Tensor, weight: Tensor | None, batch: Tensor) -> Tensor:
         for mlp in self.mlps:
             x = mlp(self.hop(x, edge_index, weight))
         total = pyg.global_add_pool(x, batch)
@@ -92,17 +79,10 @@ class DenseTrainer:
             nn.Linear(a, b, device=data.x.device)
             for a, b in ((data.num_features, hidden), (hidden, int(data.y.max()) + 1))
         )
-        self.optimizer = torch.optim.Adam(
-            [*self.first.parameters(), *self.second.parameters()], 0.01
-        )
+        self.optimizer = torch.optim.Adam([*self.first.parameters(), *self.second.parameters()], 0.01)
         self.clean = to_dense_adj(data.edge_index, max_num_nodes=nodes)[0]
-        self.eps = torch.where(self.clean > 0, eps, eps * data.num_edges / nodes**2).fill_diagonal_(
-            0
-        )
-        self.low, self.high = (
-            (self.clean - self.eps).clamp(min=0),
-            (self.clean + self.eps).clamp(max=1),
-        )
+        self.eps = torch.where(self.clean > 0, eps, eps * data.num_edges / nodes**2).fill_diagonal_(0)
+        self.low, self.high = ((self.clean - self.eps).clamp(min=0), (self.clean + self.eps).clamp(max=1))
 
     def _model(self, h: Tensor, adjacency: Tensor, dropout: float) -> Tensor:
         scale = (adjacency.sum(1, keepdim=True) + 1).rsqrt()
@@ -121,17 +101,11 @@ class DenseTrainer:
         noise = torch.empty_like(self.clean).uniform_(-0.1, 0.1).triu_()
         weight = torch.addcmul(self.clean, noise + noise.t(), self.eps).clamp_(self.low, self.high)
         for _ in range(self.steps):
-            (grad,) = torch.autograd.grad(
-                F.cross_entropy(self._model(h, weight.requires_grad_(), 0), target), weight
-            )
-            weight = weight.detach().addcmul_(
-                (grad + grad.t()).sign_(), self.eps, value=1.5 / self.steps
-            )
+            (grad,) = torch.autograd.grad(F.cross_entropy(self._model(h, weight.requires_grad_(), 0), target), weight)
+            weight = weight.detach().addcmul_((grad + grad.t()).sign_(), self.eps, value=1.5 / self.steps)
             weight.clamp_(self.low, self.high)
         self.optimizer.zero_grad()
         h = F.linear(F.dropout(data.x, 0.5), self.first.weight)
-        loss = F.cross_entropy(
-            self._model(h, self.clean, 0.5)[data.train_mask], data.y[data.train_mask]
-        )
+        loss = F.cross_entropy(self._model(h, self.clean, 0.5)[data.train_mask], data.y[data.train_mask])
         (loss + F.cross_entropy(self._model(h, weight, 0.5), target)).backward()
         self.optimizer.step()

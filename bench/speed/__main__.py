@@ -28,19 +28,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.speed", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--device", default=DEVICE)
-    parser.add_argument(
-        "--out", type=Path, default=Path("build/speed"), help="folder for speed.json and speed.png"
-    )
+    parser.add_argument("--out", type=Path, default=Path("build/speed"), help="folder for speed.json and speed.png")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}")
     warnings.filterwarnings("ignore", "Sparse")
     options.out.mkdir(parents=True, exist_ok=True)
     file = options.out / "speed.json"
-    setting = {
-        "hardware": hardware(options.device),
-        "graphs": "real" if real_data() else "generated",
-    }
+    setting = {"hardware": hardware(options.device), "graphs": "real" if real_data() else "generated"}
     found = json.loads(file.read_text()) if file.exists() else {}
     found = found if setting.items() <= found.items() else dict(setting)
     print(f"{setting['hardware']}; {setting['graphs']} graphs")
@@ -51,11 +46,7 @@ def main() -> None:
             print(f"\n{markdown(kernels.summary(rows))}", flush=True)
         file.write_text(json.dumps(found, indent=1, default=str))
     if "epoch" in found:
-        chart.draw(
-            found.get("epoch-pyg", []) + found["epoch"],
-            setting["hardware"],
-            options.out / "speed.png",
-        )
+        chart.draw(found.get("epoch-pyg", []) + found["epoch"], setting["hardware"], options.out / "speed.png")
 
 
 if __name__ == "__main__":

@@ -14,12 +14,8 @@ def draw(rows: list[Row], machine: str, path: Path) -> None:
     axes = figure.subplots()
     colours = ["#0b6e4f" if name.startswith("graphadv") else "#a8adb3" for name in names]
     labels = [name.replace("CSR", "hand-written CSR") for name in names]
-    axes.bar_label(
-        axes.barh(labels, [seconds[name] for name in names], color=colours), fmt="%.3g s", padding=3
-    )
-    axes.set_title(
-        "One adversarial epoch on ogbn-arxiv (3 × 256 GCN, K = 3)", loc="left", fontsize=10
-    )
+    axes.bar_label(axes.barh(labels, [seconds[name] for name in names], color=colours), fmt="%.3g s", padding=3)
+    axes.set_title("One adversarial epoch on ogbn-arxiv (3 × 256 GCN, K = 3)", loc="left", fontsize=10)
     axes.set_xlabel(f"seconds; {machine}", fontsize=8)
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)

@@ -26,20 +26,11 @@ from graphadv.training.loop import Run
 
 def recipe() -> dict[str, Any]:
     """A 3 × 256 GCN with K = 3, and no candidates."""
-    return {
-        "model": "gcn",
-        "hidden": 7 if tiny() else 256,
-        "layers": 3,
-        "steps": 3,
-        "eps": 0.5,
-        "candidates": 0,
-    }
+    return {"model": "gcn", "hidden": 7 if tiny() else 256, "layers": 3, "steps": 3, "eps": 0.5, "candidates": 0}
 
 
 def started(data: Any, split: Any = None, **settings: Any) -> Run:
-    return prepare(
-        data, split, Settings.of({"warmup": 0, "epochs": 10**6, "progress": False} | settings)
-    )
+    return prepare(data, split, Settings.of({"warmup": 0, "epochs": 10**6, "progress": False} | settings))
 
 
 def epochs_of(run: Run) -> Job:
@@ -72,9 +63,7 @@ def _peers(data: Any, run: Run, names: tuple[str, ...]) -> dict[str, StockTraine
                 assert_same([model.eval()(data.x, data.edge_index, weight)], [expected], 1e-4)
         if name == "PyG compiled":
             model.compile(backend="eager" if tiny() else "inductor")
-        peers[f"{name}, {'bf16' if bf16 else 'fp32'}"] = StockTrainer(
-            model, 3, 0.5, False, bf16=bf16
-        )
+        peers[f"{name}, {'bf16' if bf16 else 'fp32'}"] = StockTrainer(model, 3, 0.5, False, bf16=bf16)
     return peers
 
 
@@ -99,32 +88,25 @@ def arxiv_epoch(device: str, names: tuple[str, ...] = ("CSR",)) -> list[Row]:
     times = interleaved(jobs, rounds=1 if slow and device == "cpu" else 3, warm=False)
     rows = []
     for name, spent in times.items():
-        against = (
-            {} if name in runs else {f"over {ours}": ratio(spent, times[ours]) for ours in runs}
-        )
+        against = {} if name in runs else {f"over {ours}": ratio(spent, times[ours]) for ours in runs}
         rows.append({"epoch": name, "ms": milliseconds(spent)} | against)
     return rows
 
 
 def candidate_cost(device: str) -> list[Row]:
     fresh = epochs_of(started(graph("arxiv"), **recipe() | {"candidates": 1.0}, device=device))
-    draw, kept = edges.with_candidates, []
+    draw = edges.with_candidates
+    kept: list[Any] = []
 
     def drawn_once(*arguments: Any) -> Any:
         if not kept:
             kept.append(draw(*arguments))
         return kept[0]
 
-    times = interleaved(
-        {"ours": fresh, "fixed": mock.patch.object(edges, "with_candidates", drawn_once)(fresh)}
-    )
+    times = interleaved({"ours": fresh, "fixed": mock.patch.object(edges, "with_candidates", drawn_once)(fresh)})
     extra = f"{ratio(times['ours'], times['fixed'])[0] - 1:+.1%}"
     return [
-        {
-            "fresh candidates, ms": milliseconds(times["ours"]),
-            "fixed, ms": milliseconds(times["fixed"]),
-            "cost": extra,
-        }
+        {"fresh candidates, ms": milliseconds(times["ours"]), "fixed, ms": milliseconds(times["fixed"]), "cost": extra}
     ]
 
 
@@ -135,9 +117,7 @@ def epoch_memory(device: str) -> list[Row]:
         "graphadv.train_fast(graphs.graph('arxiv'), **epochs.recipe(), epochs=3, warmup=0, device='cpu'); "
         "print(measure.status_gib('VmHWM'))"
     )
-    printed = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    ).stdout
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     return [{"peak GiB": float(printed)}]
 
 
@@ -149,51 +129,30 @@ def _versus(name: str, ours: Job, theirs: Job, rounds: int, warm: bool = True) -
 
 def _default_run(name: str, device: str) -> Row:
     data = graph(name).clone().to(device)
-    ours = partial(
-        graphadv.train_fast, data, progress=False, device=device, epochs=4 if tiny() else None
-    )
+    ours = partial(graphadv.train_fast, data, progress=False, device=device, epochs=4 if tiny() else None)
     result = ours()
     used, peer = result.settings, StockDefault(result.model).to(device).eval()
     with torch.no_grad():
-        assert_same(
-            [peer(peer.encode(data.x), data.edge_index)],
-            [result.model(data.x, data.edge_index)],
-            1e-3,
-        )
+        assert_same([peer(peer.encode(data.x), data.edge_index)], [result.model(data.x, data.edge_index)], 1e-3)
 
     def theirs() -> None:
-        trainer = StockTrainer(
-            peer, used["steps"] or 1, used["eps"], True, weight_decay=used["weight_decay"]
-        )
+        trainer = StockTrainer(peer, used["steps"] or 1, used["eps"], True, weight_decay=used["weight_decay"])
         for epoch in range(used["epochs"]):
             trainer.epoch(data, epoch >= used["warmup"])
 
-    return _versus(
-        f"default run, {name}, against PyG layers",
-        ours,
-        theirs,
-        rounds=1 + (name == "cora"),
-        warm=False,
-    )
+    return _versus(f"default run, {name}, against PyG layers", ours, theirs, rounds=1 + (name == "cora"), warm=False)
 
 
 def _molecule_epoch(device: str) -> Row:
     graphs = molecules()
     cut = len(graphs) * 4 // 5
-    run = started(
-        graphs, {"train": range(cut), "valid": range(cut, len(graphs) * 9 // 10)}, device=device
-    )
+    run = started(graphs, {"train": range(cut), "valid": range(cut, len(graphs) * 9 // 10)}, device=device)
+    network: Any = run.network
     peer = StockTrainer(
-        StockGIN(run.network.plan).to(device),
-        run.settings.inner_steps,
-        run.settings.eps,
-        True,
-        run.settings.lam,
+        StockGIN(network.plan).to(device), run.settings.inner_steps, run.settings.eps, True, run.settings.lam
     )
     training = DataLoader(graphs[:cut], run.settings.batch_size, shuffle=True)
-    validation = [
-        batch.to(device) for batch in DataLoader(graphs[cut : len(graphs) * 9 // 10], 512)
-    ]
+    validation = [batch.to(device) for batch in DataLoader(graphs[cut : len(graphs) * 9 // 10], 512)]
 
     def theirs() -> None:
         for batch in training:
@@ -208,9 +167,7 @@ def all_pairs_epoch(device: str) -> Row:
     data = graph("cora").clone().to(device)
     run = started(data, model="gcn", candidates="all", steps=3, eps=0.5, device=device)
     peer = DenseTrainer(data, run.settings.hidden, steps=3, eps=0.5)
-    return _versus(
-        "epoch with every pair, cora, against dense PyTorch", epochs_of(run), peer.epoch, rounds=5
-    )
+    return _versus("epoch with every pair, cora, against dense PyTorch", epochs_of(run), peer.epoch, rounds=5)
 
 
 def whole_runs(device: str) -> list[Row]:
@@ -239,23 +196,14 @@ FIRST_CALL = {
 def first_call(name: str, cache: str) -> float:
     """Seconds for the first call of a new process, after its imports, with this compile cache."""
     setup, call = FIRST_CALL[name]
-    code = f"import os, time; os.environ['NUMBA_CACHE_DIR'] = {cache!r}; {setup}; t = time.perf_counter(); {call}; print(time.perf_counter() - t)"
-    return float(
-        subprocess.run(
-            [sys.executable, "-c", code], capture_output=True, text=True, check=True
-        ).stdout
-    )
+    code = f"import os, time; os.environ['NUMBA_CACHE_DIR'] = {cache!r}; {setup}; "
+    code += f"start = time.perf_counter(); {call}; print(time.perf_counter() - start)"
+    return float(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout)
 
 
 def first_calls(device: str) -> list[Row]:
     rows = []
     for name in FIRST_CALL:
         with tempfile.TemporaryDirectory() as cache:
-            rows.append(
-                {
-                    "first call": name,
-                    "cold, s": first_call(name, cache),
-                    "warm, s": first_call(name, cache),
-                }
-            )
+            rows.append({"first call": name, "cold, s": first_call(name, cache), "warm, s": first_call(name, cache)})
     return rows

@@ -42,8 +42,7 @@ def graph(name: str) -> Any:
         data = node_task(name)
     else:
         data = planted_graph(
-            **_SIZES[name]
-            | ({"nodes": 200, "degree": 4, "features": 7, "classes": 3} if tiny() else {})
+            **_SIZES[name] | ({"nodes": 200, "degree": 4, "features": 7, "classes": 3} if tiny() else {})
         )
     data.edge_index = coalesce(data.edge_index, sort_by_row=False)
     return data
@@ -57,8 +56,5 @@ def molecules() -> list[Any]:
         return list(graph_task("NCI1"))
     from torch_geometric.data import Data
 
-    drawn = [
-        planted_graph(20 + seed % 20, 2.2, 37, 2, seed=seed)
-        for seed in range(40 if tiny() else 4110)
-    ]
+    drawn = [planted_graph(20 + seed % 20, 2.2, 37, 2, seed=seed) for seed in range(40 if tiny() else 4110)]
     return [Data(x=g.x, edge_index=coalesce(g.edge_index), y=g.y[:1]) for g in drawn]

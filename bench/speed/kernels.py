@@ -33,17 +33,13 @@ def _aggregate_row(name: str, width: int, device: str, ours: Graph, routes: list
     for index, route in enumerate(routes):  # the peer's matrix is built outside the timing
         forward[f"stock {index}"] = partial(route.product, route.matrix(weight.detach()), x)
     alone = interleaved(forward, rounds=3)
-    best = routes[
-        min(range(len(routes)), key=lambda index: statistics.median(alone[f"stock {index}"]))
-    ]
+    best = routes[min(range(len(routes)), key=lambda index: statistics.median(alone[f"stock {index}"]))]
 
     both: dict[str, Job] = {}
     for dtype, route in ((FP32, best), (BF16, routes[-1])):
         inputs = upstream.to(dtype), x.to(dtype).detach().requires_grad_(), weight
         both[f"ours {dtype}"] = partial(with_gradients, partial(aggregate, ours), *inputs)
-        both[f"stock {dtype}"] = partial(
-            with_gradients, lambda x, w, g=route: CsrAggregate.apply(x, w, g), *inputs
-        )
+        both[f"stock {dtype}"] = partial(with_gradients, lambda x, w, g=route: CsrAggregate.apply(x, w, g), *inputs)
     expected = both[f"stock {FP32}"]()
     assert_same(both[f"ours {FP32}"](), expected, 1e-4)
     assert_same(both[f"ours {BF16}"](), expected, 2e-2)
@@ -51,28 +47,23 @@ def _aggregate_row(name: str, width: int, device: str, ours: Graph, routes: list
     full = times[f"ours {FP32}"]
     moved = 4 * (2 * edges * width + 3 * nodes * width + 6 * edges)  # neighbours count each time
     return {
-        "graph": name, "width": width, "ms": milliseconds(full), "GB/s": moved / milliseconds(full) / 1e6,
+        "graph": name,
+        "width": width,
+        "ms": milliseconds(full),
+        "GB/s": moved / milliseconds(full) / 1e6,
         "both gradients": ratio(times[f"stock {FP32}"], full),
         "in bf16": ratio(fastest(times, "stock"), times[f"ours {BF16}"]),
         "forward alone": ratio(fastest(alone, "stock"), alone["ours"]),
-    }  # fmt: skip
+    }
 
 
-def aggregation(
-    device: str, graphs: tuple[str, ...] = GRAPHS, widths: tuple[int, ...] = WIDTHS
-) -> list[Row]:
+def aggregation(device: str, graphs: tuple[str, ...] = GRAPHS, widths: tuple[int, ...] = WIDTHS) -> list[Row]:
     rows = []
     for name in graphs:
         edge_index, nodes = graph(name).edge_index.to(device), graph(name).num_nodes
-        routes = [
-            CsrGraph(edge_index, nodes, reduce)
-            for reduce in ((False, True) if device == "cpu" else (False,))
-        ]
+        routes = [CsrGraph(edge_index, nodes, reduce) for reduce in ((False, True) if device == "cpu" else (False,))]
         ours = Graph(edge_index, nodes)
-        rows += [
-            _aggregate_row(name, width, device, ours, routes)
-            for width in ((7,) if tiny() else widths)
-        ]
+        rows += [_aggregate_row(name, width, device, ours, routes) for width in ((7,) if tiny() else widths)]
     return rows
 
 
@@ -95,9 +86,7 @@ def other_jobs(device: str) -> dict[str, tuple[Job, Job, int]]:
 
     def both(ours: Any, stock: Any, upstream: Tensor | None, leaf: Tensor) -> tuple[Job, Job]:
         leaf = leaf.detach().requires_grad_()
-        return partial(with_gradients, ours, upstream, leaf), partial(
-            with_gradients, stock, upstream, leaf
-        )
+        return partial(with_gradients, ours, upstream, leaf), partial(with_gradients, stock, upstream, leaf)
 
     return {
         "copy": (partial(other.copy_, clean), partial(other.copy_, clean), 8 * count),
@@ -127,10 +116,7 @@ def other_jobs(device: str) -> dict[str, tuple[Job, Job, int]]:
         ),
         "soft cross-entropy": (
             *both(
-                lambda z: cross_entropy(z, target, backend),
-                lambda z: functional.cross_entropy(z, target),
-                None,
-                logits,
+                lambda z: cross_entropy(z, target, backend), lambda z: functional.cross_entropy(z, target), None, logits
             ),
             20 * logits.numel(),
         ),
@@ -145,9 +131,7 @@ def others(device: str) -> list[Row]:
         times = interleaved({"ours": ours, "stock": stock})
         spent = milliseconds(times["ours"])
         against = None if name == "copy" else ratio(times["stock"], times["ours"])
-        rows.append(
-            {"kernel": name, "ms": spent, "GB/s": moved / spent / 1e6, "against stock": against}
-        )
+        rows.append({"kernel": name, "ms": spent, "GB/s": moved / spent / 1e6, "against stock": against})
     return rows
 
 

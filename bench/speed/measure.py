@@ -26,9 +26,7 @@ def seconds(job: Job, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def interleaved(
-    jobs: Mapping[str, Job], rounds: int = 5, warm: bool = True
-) -> dict[str, list[float]]:
+def interleaved(jobs: Mapping[str, Job], rounds: int = 5, warm: bool = True) -> dict[str, list[float]]:
     """Seconds for a call of each job, once in each round, so that a noisy spell hits all alike."""
     calls = dict.fromkeys(jobs, 1)
     for name, job in jobs.items() if warm else ():
@@ -74,17 +72,11 @@ def extra_gib(job: Job, device: str) -> float:
     return status_gib("VmHWM") - resident
 
 
-def assert_same(
-    ours: Iterable[torch.Tensor], theirs: Iterable[torch.Tensor], tolerance: float
-) -> None:
+def assert_same(ours: Iterable[torch.Tensor], theirs: Iterable[torch.Tensor], tolerance: float) -> None:
     for one, other in zip(ours, theirs, strict=True):
-        error = float(
-            (one.detach().float() - other.detach().float()).norm() / other.detach().float().norm()
-        )
+        error = float((one.detach().float() - other.detach().float()).norm() / other.detach().float().norm())
         if not error <= tolerance:
-            raise AssertionError(
-                f"a peer computes something else: the relative error is {error:.2g}"
-            )
+            raise AssertionError(f"a peer computes something else: the relative error is {error:.2g}")
 
 
 def hardware(device: str) -> str:
@@ -103,9 +95,5 @@ def markdown(rows: list[Row]) -> str:
         return "" if value is None else str(value)
 
     names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [
-        names,
-        ["---"] * len(names),
-        *([cell(row.get(name)) for name in names] for row in rows),
-    ]
+    lines = [names, ["---"] * len(names), *([cell(row.get(name)) for name in names] for row in rows)]
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)

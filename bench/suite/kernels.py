@@ -23,29 +23,14 @@ class Aggregate(Measured):
         data = graph(name)
         x, upstream = torch.randn(2, data.num_nodes, width, device=DEVICE).to(getattr(torch, dtype))
         weight = torch.rand(data.num_edges, device=DEVICE, requires_grad=gradients)
-        call = partial(
-            aggregate,
-            Graph(data.edge_index.to(DEVICE), data.num_nodes),
-            norm="sym",
-            self_loops=True,
-        )
+        call = partial(aggregate, Graph(data.edge_index.to(DEVICE), data.num_nodes), norm="sym", self_loops=True)
         x = x.detach().requires_grad_(gradients)
-        self.warm(
-            partial(kernels.with_gradients, call, upstream, x, weight)
-            if gradients
-            else partial(call, x, weight)
-        )
+        self.warm(partial(kernels.with_gradients, call, upstream, x, weight) if gradients else partial(call, x, weight))
 
 
 class OtherKernels(Measured):
     param_names: ClassVar = ["kernel"]
-    params: ClassVar = [
-        "Graph",
-        "sign_step_",
-        "edge_softmax",
-        "bias, ReLU, dropout",
-        "soft cross-entropy",
-    ]
+    params: ClassVar = ["Graph", "sign_step_", "edge_softmax", "bias, ReLU, dropout", "soft cross-entropy"]
 
     def setup(self, kernel: str) -> None:
         self.warm(kernels.other_jobs(DEVICE)[kernel][0])

@@ -59,9 +59,7 @@ class WholeRun(Measured):
     params: ClassVar = ["cora"] if tiny() else ["cora", "pubmed"]
 
     def setup(self, name: str) -> None:
-        self.warm(
-            partial(graphadv.train_fast, graph(name), progress=False, epochs=4 if tiny() else None)
-        )
+        self.warm(partial(graphadv.train_fast, graph(name), progress=False, epochs=4 if tiny() else None))
 
 
 class Accelerated(Measured):
@@ -86,10 +84,4 @@ class Scaling(Measured):
     repeat = number = rounds = 1
 
     def setup(self, size: str) -> None:
-        self.warm(
-            epochs_of(
-                started(
-                    scale.generated(*((200, 900) if tiny() else scale.SIZES[size])), batch_size=None
-                )
-            )
-        )
+        self.warm(epochs_of(started(scale.generated(*((200, 900) if tiny() else scale.SIZES[size])), batch_size=None)))

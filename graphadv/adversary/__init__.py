@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,13 @@ class Perturbation(Protocol):
     def apply(self, scene: Scene) -> Scene: ...
 
 
+class Attack(NamedTuple):
+    """The worst perturbation found, and the loss that it was found for."""
+
+    parts: list[Perturbation]
+    distance: Callable[[Tensor], Tensor]
+
+
 class Adversary:
     """Adds Algorithm 1 to a training loop:
 
@@ -46,27 +53,27 @@ class Adversary:
 
     def __init__(self, model: nn.Module, **settings: Any) -> None:
         self.settings = AdversarySettings.of(settings)
-        self.network = (
-            model if isinstance(model, Network) else Hosted(model, backend=self.settings.backend)
-        )
+        self.network = model if isinstance(model, Network) else Hosted(model, backend=self.settings.backend)
         self.calls = 0
         self._last: tuple[list[Tensor | None], Scene] | None = None
 
-    def __call__(
-        self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, **extra: Tensor
-    ) -> Tensor:
+    def __call__(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, **extra: Tensor) -> Tensor:
         """λ times the consistency loss on a fresh perturbation. `extra`: `batch`, `edge_attr`."""
         if self.settings.attack == "flag":
             raise ValueError("attack='flag' ascends the task's own loss: call Adversary.backward")
         scene = self._scene(x, edge_index, edge_weight, **extra)
         if self.settings.lam == 0:
             return torch.zeros((), device=scene.adjacency.graph.device)
-        return self.settings.lam * self.consistency(self.network.encoded(scene))
+        return self.settings.lam * self.consistency(self.attack(scene), self.network.encoded(scene))
 
     def backward(
-        self, task_loss: Callable[[Tensor], Tensor], x: Tensor, edge_index: Tensor,
-        edge_weight: Tensor | None = None, **extra: Tensor,
-    ) -> Tensor:  # fmt: skip
+        self,
+        task_loss: Callable[[Tensor], Tensor],
+        x: Tensor,
+        edge_index: Tensor,
+        edge_weight: Tensor | None = None,
+        **extra: Tensor,
+    ) -> Tensor:
         """Accumulate the gradient of the whole objective, given `task_loss(output)`. Returns it."""
         total = torch.zeros(())
         scene = self._scene(x, edge_index, edge_weight, **extra)
@@ -76,32 +83,38 @@ class Adversary:
         return total
 
     def losses(
-        self, scene: Scene, task_loss: Callable[[Tensor], Tensor], clean: Prediction | None = None,
+        self,
+        scene: Scene,
+        task_loss: Callable[[Tensor], Tensor],
+        clean: Prediction | None = None,
         warming_up: bool = False,
-    ) -> Iterator[Tensor]:  # fmt: skip
+    ) -> Iterator[Tensor]:
         """The objective, in parts. The caller runs each part's backward pass before the next."""
         if warming_up or self.settings.lam == 0:
             yield task_loss(self.network.run(scene))
         elif self.settings.attack == "flag":
             yield from self._flag(scene, task_loss)
         else:
+            attack = self.attack(scene, clean)
             scene = self.network.encoded(scene)
             out = self.network.run(scene)
-            yield task_loss(out) + self.settings.lam * self.consistency(scene, out, clean)
+            yield task_loss(out) + self.settings.lam * self.consistency(attack, scene, out)
 
     def passes(self, warming_up: bool = False) -> int:
         """How many parts `losses` yields."""
         flag = self.settings.attack == "flag" and self.settings.lam and not warming_up
         return self.settings.inner_steps if flag else 1
 
-    def consistency(
-        self, scene: Scene, out: Tensor | None = None, clean: Prediction | None = None
-    ) -> Tensor:
-        """ℓ(F(G), F(G′)) for the worst G′ found. `out` and `clean` save passes already made."""
-        settings, backend, key = self.settings, scene.adjacency.graph.backend, self._next_key()
-        clean = clean or self.network.predict(scene)
-        distance = Distance(clean.output, settings, backend, key)
-        parts = self.maximise(clean.scene, distance, key)
+    def attack(self, scene: Scene, clean: Prediction | None = None) -> Attack:
+        """Find the G′ that moves the prediction the most. `clean` saves a pass already made."""
+        clean, key = clean or self.network.predict(scene), self._next_key()
+        distance = Distance(clean.output, self.settings, scene.clean.graph.backend, key)
+        return Attack(self.maximise(clean.scene, distance, key), distance)
+
+    def consistency(self, attack: Attack, scene: Scene, out: Tensor | None = None) -> Tensor:
+        """ℓ(F(G), F(G′)) in training mode. `out` is F(G), if the caller has it."""
+        (parts, distance), settings, backend = attack, self.settings, scene.clean.graph.backend
+        key = noise_key(settings.seed, self.calls)
         with statistics_kept(self.network) as batch_norm:
             # Running statistics lag behind the batch's, and a target made with them would drift.
             attached = not settings.detach or settings.loss == "contrastive"
@@ -113,9 +126,7 @@ class Adversary:
                 scene = replace(scene, encoded=None)
             return distance(self.network.run(perturbed(scene, parts)))
 
-    def maximise(
-        self, scene: Scene, objective: Callable[[Tensor], Tensor], key: int
-    ) -> list[Perturbation]:
+    def maximise(self, scene: Scene, objective: Callable[[Tensor], Tensor], key: int) -> list[Perturbation]:
         """A random start, then K projected steps up the gradient of `objective(output)`."""
         with frozen(self.network), torch.enable_grad():
             parts = self._start(scene, key)
@@ -166,9 +177,13 @@ class Adversary:
         return noise_key(self.settings.seed, self.calls)
 
     def _scene(
-        self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None,
-        batch: Tensor | None = None, edge_attr: Tensor | None = None,
-    ) -> Scene:  # fmt: skip
+        self,
+        x: Tensor,
+        edge_index: Tensor,
+        edge_weight: Tensor | None,
+        batch: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+    ) -> Scene:
         """Checks and sorts a graph once, for as long as the same one comes again."""
         given = [edge_index, edge_weight, edge_attr, batch]
         if self._last is not None and all(map(same_values, given, self._last[0])):

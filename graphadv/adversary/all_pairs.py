@@ -13,14 +13,10 @@ from graphadv_kernels.all_pairs import AbsentPairs, FullAdjacency
 from graphadv_kernels.all_pairs.codes import MAX_STEPS, Box
 
 
-def check_all_pairs(
-    nodes: int, symmetric: bool, settings: AdversarySettings, device: object
-) -> None:
+def check_all_pairs(nodes: int, symmetric: bool, settings: AdversarySettings, device: object) -> None:
     """Refuse what `candidates="all"` cannot hold: one byte for each pair, or two if directed."""
     if settings.inner_steps > MAX_STEPS:
-        raise ValueError(
-            f"steps must be at most {MAX_STEPS} with candidates='all', not {settings.steps}"
-        )
+        raise ValueError(f"steps must be at most {MAX_STEPS} with candidates='all', not {settings.steps}")
     needed, free = nodes**2 * (1 if symmetric else 2), available_bytes(device)
     if needed > free / 2:
         raise ValueError(
@@ -35,11 +31,7 @@ class AllPairs(EdgeWeights):
         graph, eps = self.base.graph, absent_eps(settings)
         check_all_pairs(graph.num_targets, self.base.symmetric, settings, graph.device)
         if settings.candidate_eps is None:  # all absent pairs together weigh no more than the edges
-            pairs = (
-                graph.num_targets**2
-                if scene.batch is None
-                else int(scene.batch.bincount().square().sum())
-            )
+            pairs = graph.num_targets**2 if scene.batch is None else int(scene.batch.bincount().square().sum())
             eps *= min(graph.num_edges / max(pairs - graph.num_edges, 1), 1)
         start = 1e30 if settings.attack == "noise" else START * eps
         self.pairs = AbsentPairs(self.base, Box(eps, self.fraction * eps, start, key), scene.batch)

@@ -26,11 +26,7 @@ def step_fraction(settings: AdversarySettings) -> float:
 
 
 def absent_eps(settings: AdversarySettings) -> float:
-    return (
-        _number(settings.eps, torch.mean)
-        if settings.candidate_eps is None
-        else settings.candidate_eps
-    )
+    return _number(settings.eps, torch.mean) if settings.candidate_eps is None else settings.candidate_eps
 
 
 def _number(eps: float | Tensor, reduce: object) -> float:
@@ -53,9 +49,7 @@ def edge_eps(scene: Scene, settings: AdversarySettings) -> float | Tensor:
 
 
 class EdgeWeights:
-    def __init__(
-        self, scene: Scene, settings: AdversarySettings, key: int, candidates: float
-    ) -> None:
+    def __init__(self, scene: Scene, settings: AdversarySettings, key: int, candidates: float) -> None:
         assert scene.base is not None
         self.base = with_candidates(scene.base, candidates, key, scene.batch)
         self.eps, absent = edge_eps(scene, settings), absent_eps(settings)
@@ -67,13 +61,7 @@ class EdgeWeights:
         self.weight = empty(self.base.weight.shape, self.base.weight)
         noise = settings.attack == "noise"
         self.degree = graph_step_(
-            self.base,
-            self.weight,
-            self.eps,
-            1.0 if noise else START,
-            self.upper,
-            key=key,
-            corners=noise,
+            self.base, self.weight, self.eps, 1.0 if noise else START, self.upper, key=key, corners=noise
         )
 
     def leaves(self) -> list[Tensor]:

@@ -23,14 +23,8 @@ class FeatureShift:
 
     def __init__(self, x: Any, settings: AdversarySettings, key: int, backend: str) -> None:
         if not x.dtype.is_floating_point:
-            raise ValueError(
-                f"x is {x.dtype}, which cannot be perturbed; use perturb='structure' or a built-in model"
-            )
-        x, flag, self.backend = (
-            x.detach() if isinstance(x, Tensor) else x,
-            settings.attack == "flag",
-            backend,
-        )
+            raise ValueError(f"x is {x.dtype}, which cannot be perturbed; use perturb='structure' or a built-in model")
+        x, flag, self.backend = (x.detach() if isinstance(x, Tensor) else x, settings.attack == "flag", backend)
         values = x if isinstance(x, Tensor) else x.values
         eps = settings.feature_eps
         if eps is None:
@@ -49,15 +43,7 @@ class FeatureShift:
 
     def ascend(self, grads: Sequence[Tensor | None]) -> None:
         if grads[0] is not None:
-            sign_step_(
-                self.shift,
-                grads[0],
-                self.center,
-                self.step,
-                self.eps,
-                -math.inf,
-                backend=self.backend,
-            )
+            sign_step_(self.shift, grads[0], self.center, self.step, self.eps, -math.inf, backend=self.backend)
 
     def apply(self, scene: Scene) -> Scene:
         return replace(scene, shift=self.shift, encoded=None)

@@ -25,16 +25,12 @@ class Flips:
 
     def __init__(self, scene: Scene, settings: AdversarySettings, key: int) -> None:
         assert scene.base is not None
-        self.base = graph, clean, symmetric = with_candidates(
-            scene.base, settings.candidates, key, scene.batch
-        )
+        self.base = graph, clean, symmetric = with_candidates(scene.base, settings.candidates, key, scene.batch)
         ends = graph.edge_index()
         self.fixed = (ends[0] == ends[1]) | clean.isinf()
         self.clean = clean.clamp(min=0)
         self.change = torch.where(self.clean > 0, -self.clean, 1.0)
-        unit = signed_unit(
-            pair_bits(key, *(ends.sort(0).values if symmetric else ends)).to(clean.dtype)
-        )
+        unit = signed_unit(pair_bits(key, *(ends.sort(0).values if symmetric else ends)).to(clean.dtype))
         self.logits = 2 * unit.atanh()
         self.budget = int(settings.budget * scene.base.graph.num_edges)
         self.step = _STEP / settings.inner_steps**0.5
@@ -45,17 +41,11 @@ class Flips:
     def ascend(self, grads: Sequence[Tensor | None]) -> None:
         if (grad := grads[0]) is not None:
             grad = grad + grad[self.base.graph.outgoing.eid] if self.base.symmetric else grad
-            self.logits = self.logits.detach() + self.step * grad / (
-                grad.square().mean().sqrt() + 1e-30
-            )
+            self.logits = self.logits.detach() + self.step * grad / (grad.square().mean().sqrt() + 1e-30)
 
     def apply(self, scene: Scene) -> Scene:
         logits = self.logits.masked_fill(self.fixed, -1e30)
         ranked = torch.cat([logits.detach(), logits.new_full((1,), -1e29)])
         bar = ranked.kthvalue(max(len(ranked) - self.budget, 1)).values.clamp(min=-1e29)
-        flipped = (
-            ((logits - bar) / _TEMPERATURE).sigmoid() if logits.requires_grad else logits > bar
-        )
-        return replace(
-            scene, adjacency=Adjacency(self.base.graph, self.clean + self.change * flipped)
-        )
+        flipped = ((logits - bar) / _TEMPERATURE).sigmoid() if logits.requires_grad else logits > bar
+        return replace(scene, adjacency=Adjacency(self.base.graph, self.clean + self.change * flipped))

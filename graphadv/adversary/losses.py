@@ -26,9 +26,7 @@ class Distance:
         elif self.regression:
             self.target = widened(clean)
         else:
-            self.target, self.entropy = sharpened(
-                self._classes(clean), settings.temperature, backend
-            )
+            self.target, self.entropy = sharpened(self._classes(clean), settings.temperature, backend)
 
     def _classes(self, logits: Tensor) -> Tensor:
         """Each binary task becomes a row of two classes."""

@@ -52,18 +52,10 @@ def evaluate(
     if unknown := [name for name in attacks if name not in ATTACKS]:
         raise ValueError(f"attacks must be among {ATTACKS}, not {unknown[0]!r}")
     if wrong := [share for share in budgets if not 0 <= share <= 10]:
-        raise ValueError(
-            f"budgets are shares of the edges from 0 to 10, such as 0.05, not {wrong[0]}"
-        )
+        raise ValueError(f"budgets are shares of the edges from 0 to 10, such as 0.05, not {wrong[0]}")
     network = model if isinstance(model, Network) else Hosted(model)
-    problem, scored = _read(
-        data, split, nodes, Settings(task=task, metric=metric, fold=fold, seed=seed)
-    )
-    if (
-        problem.task is None
-        or problem.y is None
-        or (problem.task.kind != "multiclass" and set(attacks) - {"random"})
-    ):
+    problem, scored = _read(data, split, nodes, Settings(task=task, metric=metric, fold=fold, seed=seed))
+    if problem.task is None or problem.y is None or (problem.task.kind != "multiclass" and set(attacks) - {"random"}):
         raise ValueError("attacks other than 'random' need y to be one class for each node")
     device = next(network.parameters(), problem.edge_index).device
 
@@ -75,8 +67,8 @@ def evaluate(
         rows = [("clean", 0.0, 0, target.score(target.clean.edge_index, target.clean.edge_weight))]
         for name, graph in (graphs or {}).items():
             edge_index, weight = target.read(name, graph)
-            flips = len(victim.flips_to(edge_index))
-            rows.append((str(name), flips / max(edges, 1), flips, target.score(edge_index, weight)))
+            flips = victim.flips_to(edge_index)
+            rows.append((str(name), len(flips) / max(edges, 1), len(flips), target.score(edge_index, weight)))
         for name in attacks:
             for share in budgets:
                 flips = target.attack(name, int(share * edges), dict(attack_options or {}))
@@ -90,9 +82,7 @@ def _read(data: Any, split: Any, nodes: Any, settings: Settings) -> tuple[Proble
         split, nodes = {"test": nodes}, "test"
     problem = read(data, split, settings, training=False)
     if problem.graph_level:
-        raise ValueError(
-            "evaluate attacks one graph with labelled nodes, but data holds many graphs"
-        )
+        raise ValueError("evaluate attacks one graph with labelled nodes, but data holds many graphs")
     if nodes not in problem.split or not len(scored := problem.labelled(nodes)):
         raise ValueError(f"nodes={nodes!r} selects no labelled node")
     return problem, scored
@@ -101,23 +91,15 @@ def _read(data: Any, split: Any, nodes: Any, settings: Settings) -> tuple[Proble
 class _Target:
     """A model on one graph's features, to be run with any edges."""
 
-    def __init__(
-        self, network: Network, problem: Problem, scored: Tensor, device: torch.device
-    ) -> None:
+    def __init__(self, network: Network, problem: Problem, scored: Tensor, device: torch.device) -> None:
         assert problem.task is not None and problem.y is not None
         self.network, self.task = network, problem.task
         self.y, self.scored = problem.y.to(device), scored.to(device)
         x = network.compact(problem.x) if isinstance(network, BuiltIn) else problem.x
-        given = (
-            None if t is None else t.to(device)
-            for t in (x, problem.edge_index, problem.edge_weight)
-        )
+        given = (None if t is None else t.to(device) for t in (x, problem.edge_index, problem.edge_weight))
         scene = network.encoded(network.scene(*given))
         graph, weight = scene.adjacency.graph, scene.adjacency.weight
-        self.clean, self.victim = (
-            replace(scene, edge_index=graph.edge_index()),
-            Victim.of(graph, weight),
-        )
+        self.clean, self.victim = (replace(scene, edge_index=graph.edge_index()), Victim.of(graph, weight))
 
     def predict(self, edge_index: Tensor, weight: Tensor | None) -> Tensor:
         if isinstance(self.network, BuiltIn):  # whatever needs no graph is computed only once
@@ -145,9 +127,7 @@ class _Target:
         elif graph.shape == size:
             edge_index, weight = edges_of(graph)
         else:
-            raise ValueError(
-                f"graphs[{name!r}] has shape {tuple(graph.shape)}, but the data has {size[0]} nodes"
-            )
+            raise ValueError(f"graphs[{name!r}] has shape {tuple(graph.shape)}, but the data has {size[0]} nodes")
         check_inputs(None, weight)
         checked, weight = (
             Graph(edge_index.to(self.y.device), size),
@@ -167,13 +147,7 @@ class _Target:
             flips = victim.keys[:0]
         else:
             flips = gradient_flips(
-                victim,
-                budget,
-                self._log_probabilities,
-                self.y,
-                self.scored,
-                name == "grbcd",
-                options,
+                victim, budget, self._log_probabilities, self.y, self.scored, name == "grbcd", options
             )
         if len(flips) > budget:
             raise RuntimeError(f"{name} made {len(flips)} flips with a budget of {budget}")
@@ -190,7 +164,5 @@ class _Target:
             if (out := self.predict(edge_index, weight)).requires_grad:
                 return True
         if not torch.equal(out, self.predict(edge_index[:, :0], weight.detach()[:0])):
-            raise ValueError(
-                "no gradient reaches the edges through model, so only 'random' and 'dice' can attack it"
-            )
+            raise ValueError("no gradient reaches the edges through model, so only 'random' and 'dice' can attack it")
         return False

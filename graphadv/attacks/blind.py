@@ -23,11 +23,7 @@ def dice_flips(victim: Victim, budget: int, labels: Tensor) -> Tensor:
 
 def _absent_pairs(victim: Victim, count: int, labels: Tensor | None) -> Tensor:
     device, found = victim.keys.device, victim.keys[:0]
-    nodes = (
-        torch.arange(victim.nodes, device=device)
-        if labels is None
-        else (labels >= 0).nonzero()[:, 0]
-    )
+    nodes = torch.arange(victim.nodes, device=device) if labels is None else (labels >= 0).nonzero()[:, 0]
     for _ in range(_DRAWS):
         if len(found) >= count:
             break

@@ -24,9 +24,8 @@ class _Seen(nn.Module):
 
 
 def gradient_flips(
-    victim: Victim, budget: int, predict: Predict, labels: Tensor, scored: Tensor, greedy: bool,
-    options: dict[str, Any],
-) -> Tensor:  # fmt: skip
+    victim: Victim, budget: int, predict: Predict, labels: Tensor, scored: Tensor, greedy: bool, options: dict[str, Any]
+) -> Tensor:
     with warnings.catch_warnings(action="ignore"):  # the package calls itself experimental
         from torch_geometric.contrib.nn import GRBCDAttack, PRBCDAttack
 

@@ -14,9 +14,7 @@ class Robustness:
 
     def score(self, attack: str = "clean", budget: float | None = None) -> float:
         """The metric under an attack: at `budget`, or else at the last one that was run."""
-        found = [
-            row for row in self.rows if row["attack"] == attack and budget in (None, row["budget"])
-        ]
+        found = [row for row in self.rows if row["attack"] == attack and budget in (None, row["budget"])]
         if not found:
             raise ValueError(f"there is no row for attack {attack!r} with budget {budget}")
         return found[-1][self.metric]
@@ -25,9 +23,7 @@ class Robustness:
         width = max(len("attack"), *(len(row["attack"]) for row in self.rows))
         lines = [f"{'attack':<{width}}  budget     flips  {self.metric:>8}"]
         for row in self.rows:
-            lines.append(
-                f"{row['attack']:<{width}}  {row['budget']:6.1%}  {row['flips']:8,}  {row[self.metric]:8.3f}"
-            )
+            lines.append(f"{row['attack']:<{width}}  {row['budget']:6.1%}  {row['flips']:8,}  {row[self.metric]:8.3f}")
         return "\n".join(lines)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
@@ -39,14 +35,8 @@ class Robustness:
         axes = figure.subplots()
         clean, *attacked = self.rows
         for attack in dict.fromkeys(row["attack"] for row in attacked):
-            points = sorted(
-                (r["budget"], r[self.metric]) for r in attacked if r["attack"] == attack
-            )
-            axes.plot(
-                *zip((0, clean[self.metric]), *points, strict=True),
-                marker="o",
-                label=attack.replace("$", r"\$"),
-            )
+            points = sorted((r["budget"], r[self.metric]) for r in attacked if r["attack"] == attack)
+            axes.plot(*zip((0, clean[self.metric]), *points, strict=True), marker="o", label=attack.replace("$", r"\$"))
         axes.set(xlabel="flipped edges", ylabel=self.metric)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.legend()

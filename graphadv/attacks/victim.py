@@ -27,16 +27,12 @@ class Victim:
     @classmethod
     def of(cls, graph: Graph, weight: Tensor | None) -> "Victim":
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
-        (graph, weight, symmetric), _ = canonical(
-            graph, weight.to(torch.promote_types(weight.dtype, torch.float32))
-        )
+        (graph, weight, symmetric), _ = canonical(graph, weight.to(torch.promote_types(weight.dtype, torch.float32)))
         source, target = graph.edge_index()
         own = (source < target if symmetric else source != target) & (weight > 0)
         keys, order = (source * graph.num_targets + target)[own].sort()
         loop = source == target
-        return cls(
-            graph.num_targets, symmetric, keys, weight[own][order], source[loop], weight[loop]
-        )
+        return cls(graph.num_targets, symmetric, keys, weight[own][order], source[loop], weight[loop])
 
     def keys_of(self, ends: Tensor) -> Tensor:
         source, target = (ends.amin(0), ends.amax(0)) if self.symmetric else ends

@@ -31,21 +31,12 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
         "data",
         help="a table of edges (with --nodes), an .npz file, or a Planetoid, TU or OGB data set's name or folder",
     )
+    parser.add_argument("--nodes", type=Path, help="the table of nodes: id, features, and perhaps label and split")
     parser.add_argument(
-        "--nodes", type=Path, help="the table of nodes: id, features, and perhaps label and split"
+        "--root", type=Path, default=Path("data"), help="where named data sets are kept (default: data)"
     )
-    parser.add_argument(
-        "--root",
-        type=Path,
-        default=Path("data"),
-        help="where named data sets are kept (default: data)",
-    )
-    parser.add_argument(
-        "--largest-component", action="store_true", help="keep only that part of an .npz graph"
-    )
-    parser.add_argument(
-        "--split", type=Path, help="a JSON file of row numbers under train, valid and test"
-    )
+    parser.add_argument("--largest-component", action="store_true", help="keep only that part of an .npz graph")
+    parser.add_argument("--split", type=Path, help="a JSON file of row numbers under train, valid and test")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -57,9 +48,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         text += "".join(f" [{words}]" for words, _ in rules if words.startswith("'"))
         text += "" if entry.default is None else f" (default: {entry.default})"
         kind: dict[str, Any] = (
-            {"action": argparse.BooleanOptionalAction}
-            if FLAG in rules
-            else {"type": _value, "metavar": "X"}
+            {"action": argparse.BooleanOptionalAction} if FLAG in rules else {"type": _value, "metavar": "X"}
         )
         group.add_argument(f"--{entry.name.replace('_', '-')}", help=text, **kind)
 
@@ -71,35 +60,23 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", help="train a model, and write it into a folder")
     _add_input(train)
-    train.add_argument(
-        "--out", type=Path, required=True, help="folder for model.npz, metrics.json and curves.png"
-    )
+    train.add_argument("--out", type=Path, required=True, help="folder for model.npz, metrics.json and curves.png")
     train.add_argument("--id-column", help="if it is not called id, node or node_id")
     train.add_argument("--label-column", help="if it is not called label, class, y or category")
-    train.add_argument(
-        "--ignore", nargs="+", default=[], metavar="COLUMN", help="columns that are no features"
-    )
+    train.add_argument("--ignore", nargs="+", default=[], metavar="COLUMN", help="columns that are no features")
     train.add_argument("--unlabelled", metavar="TEXT", help="a label that means none, such as NA")
     _add_settings(train)
 
     evaluate = commands.add_parser("evaluate", help="score a model under attack")
     predict = commands.add_parser("predict", help="write a model's predictions")
     for command in (evaluate, predict):
-        command.add_argument(
-            "run", type=Path, help="the folder that train wrote, or a saved result"
-        )
+        command.add_argument("run", type=Path, help="the folder that train wrote, or a saved result")
         _add_input(command)
     evaluate.add_argument("--attacks", nargs="*", choices=ATTACKS, default=argparse.SUPPRESS)
-    evaluate.add_argument(
-        "--budgets", nargs="+", type=float, default=argparse.SUPPRESS, help="shares of the edges"
-    )
-    evaluate.add_argument(
-        "--graphs", nargs="+", type=Path, default=[], help="attacked graphs, as SciPy .npz"
-    )
+    evaluate.add_argument("--budgets", nargs="+", type=float, default=argparse.SUPPRESS, help="shares of the edges")
+    evaluate.add_argument("--graphs", nargs="+", type=Path, default=[], help="attacked graphs, as SciPy .npz")
     evaluate.add_argument("--out", type=Path, help="an image file for the plot")
-    predict.add_argument(
-        "--out", type=Path, help="a .csv, .tsv or .parquet file; by default, standard output"
-    )
+    predict.add_argument("--out", type=Path, help="a .csv, .tsv or .parquet file; by default, standard output")
     for command in (train, evaluate, predict):
         command.add_argument("--overwrite", action="store_true", help="replace what is at --out")
     return parser

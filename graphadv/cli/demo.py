@@ -1,12 +1,13 @@
 """`graphadv demo`: adversarial beside plain training, on a generated graph."""
 
 from argparse import Namespace
+from typing import Any
 
 from graphadv.attacks import evaluate
 from graphadv.data.synthetic import planted_graph
 from graphadv.training import train_fast
 
-_RUNS = {
+_RUNS: dict[str, dict[str, Any]] = {
     "plain GCN": {"model": "gcn", "lam": 0},
     "default model, plain": {"lam": 0},
     "default model, adversarial": {},

@@ -12,9 +12,7 @@ def run(options: Namespace) -> None:
     chosen = {name: getattr(options, name) for name in ("attacks", "budgets") if name in options}
     same_split = {name: result.settings[name] for name in ("seed", "fold", "task", "metric")}
     graphs = {str(path): path for path in options.graphs}
-    report = evaluate(
-        result.model, data, graphs=graphs, split=read_split(options), **same_split, **chosen
-    )
+    report = evaluate(result.model, data, graphs=graphs, split=read_split(options), **same_split, **chosen)
     print(report)
     if options.out is not None:
         report.plot(options.out)

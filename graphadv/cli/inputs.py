@@ -21,9 +21,7 @@ def read_public(options: Namespace) -> Any:
     if path.suffix.lower() == ".npz":
         return read_npz(path, options.largest_component)
     if path.is_file():
-        raise ValueError(
-            f"{path} is taken for a table of edges, so --nodes must name the table of nodes"
-        )
+        raise ValueError(f"{path} is taken for a table of edges, so --nodes must name the table of nodes")
     if options.largest_component:
         raise ValueError("--largest-component is for .npz files")
     with contextlib.redirect_stdout(sys.stderr):  # the loaders print, and predictions may go there
@@ -37,9 +35,7 @@ def read_split(options: Namespace) -> dict[str, Any] | None:
         found = dict(json.loads(options.split.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{options.split} is not a JSON object: {error}") from None
-    return {
-        _SPLIT_KEYS.get(key, key): ids for key, ids in found.items() if key != "attacked_test_nodes"
-    }
+    return {_SPLIT_KEYS.get(key, key): ids for key, ids in found.items() if key != "attacked_test_nodes"}
 
 
 def read_run(options: Namespace, labelled: bool) -> tuple[Result, Any, Tables | None]:
@@ -54,9 +50,7 @@ def read_run(options: Namespace, labelled: bool) -> tuple[Result, Any, Tables | 
         raise ValueError(f"the model in {options.run} {kind} a table of edges with --nodes")
     if options.nodes is None:
         return result, read_public(options), None
-    tables = read_for_model(
-        Path(options.data), options.nodes, Vocabulary(**result.notes["vocabulary"]), labelled
-    )
+    tables = read_for_model(Path(options.data), options.nodes, Vocabulary(**result.notes["vocabulary"]), labelled)
     result.model.undirected |= tables.pairs_once and not result.notes["directed"]
     return result, tables.data, tables
 

@@ -26,19 +26,12 @@ def run(options: Namespace) -> None:
     classes = None if tables is None else tables.vocabulary.classes
     task = result.settings["task"]
     if task == "multiclass" or (task == "binary" and classes):
-        confidence, best = (
-            (out if out.shape[1] > 1 else torch.cat([0 * out, out], 1)).softmax(1).max(1)
-        )
-        columns["prediction"] = (
-            best.numpy() if classes is None else pl.Series(classes).gather(best.numpy())
-        )
+        confidence, best = (out if out.shape[1] > 1 else torch.cat([0 * out, out], 1)).softmax(1).max(1)
+        columns["prediction"] = best.numpy() if classes is None else pl.Series(classes).gather(best.numpy())
         columns["confidence"] = confidence.double().round(decimals=4).numpy()
     else:
         values = (out.sigmoid() if task == "binary" else out).t().numpy()
-        columns |= {
-            "prediction" + (f"_{at}" if len(values) > 1 else ""): row
-            for at, row in enumerate(values)
-        }
+        columns |= {"prediction" + (f"_{at}" if len(values) > 1 else ""): row for at, row in enumerate(values)}
     _write(pl.DataFrame(columns), options)
 
 
@@ -46,14 +39,11 @@ def run(options: Namespace) -> None:
 def _outputs(model: BuiltIn, data: Any) -> Tensor:
     problem = read_inputs(data)
     if problem.graph_level != model.plan.graph_level:
-        raise ValueError(
-            f"the model predicts for {'graphs' if model.plan.graph_level else 'the nodes of one graph'}, which this data is not"
-        )
+        kind = "many graphs" if model.plan.graph_level else "the nodes of one graph"
+        raise ValueError(f"the model predicts for {kind}, which this data is not")
     if problem.node_ptr is None:
         return model(problem.x, problem.edge_index, problem.edge_weight)
-    batches = (
-        collate(problem, ids)[0] for ids in torch.arange(len(problem.node_ptr) - 1).split(512)
-    )
+    batches = (collate(problem, ids)[0] for ids in torch.arange(len(problem.node_ptr) - 1).split(512))
     return torch.cat([model.output(model.run(model.scene(*inputs))) for inputs in batches])
 
 
@@ -63,15 +53,10 @@ def _write(frame: pl.DataFrame, options: Namespace) -> None:
         frame.write_parquet(options.out)
         return
     text = pl.col(pl.String)
-    guarded = frame.with_columns(
-        pl.when(text.str.contains(_FORMULA)).then("'" + text).otherwise(text).name.keep()
-    )
+    guarded = frame.with_columns(pl.when(text.str.contains(_FORMULA)).then("'" + text).otherwise(text).name.keep())
     if not guarded.equals(frame):
         warnings.warn(
-            "text that a spreadsheet would run got a leading '; .parquet output keeps it as it is",
-            stacklevel=1,
+            "text that a spreadsheet would run got a leading '; .parquet output keeps it as it is", stacklevel=1
         )
-    written = guarded.write_csv(
-        options.out, separator="\t" if ending == ".tsv" else ",", quote_style="non_numeric"
-    )
+    written = guarded.write_csv(options.out, separator="\t" if ending == ".tsv" else ",", quote_style="non_numeric")
     sys.stdout.write(written or "")

@@ -18,15 +18,9 @@ from graphadv.training import train_fast
 
 
 def run(options: Namespace) -> int:
-    settings = {
-        entry.name: getattr(options, entry.name)
-        for entry in fields(Settings)
-        if entry.name in options
-    }
+    settings = {entry.name: getattr(options, entry.name) for entry in fields(Settings) if entry.name in options}
     Settings.of(settings)
-    model, metrics, curves = files = [
-        options.out / name for name in ("model.npz", "metrics.json", "curves.png")
-    ]
+    model, metrics, curves = files = [options.out / name for name in ("model.npz", "metrics.json", "curves.png")]
     for file in files:
         check_free(file, options)
     notes = {}
@@ -34,16 +28,13 @@ def run(options: Namespace) -> int:
         data = read_public(options)
     else:
         columns = options.id_column, options.label_column, tuple(options.ignore), options.unlabelled
-        tables = read_for_training(
-            Path(options.data), options.nodes, *columns, settings.get("task")
-        )
+        tables = read_for_training(Path(options.data), options.nodes, *columns, settings.get("task"))
         data, vocabulary = tables.data, tables.vocabulary
         notes = {"vocabulary": asdict(vocabulary), "directed": settings.get("undirected") is False}
         if tables.pairs_once and "undirected" not in settings:
             settings["undirected"] = True
             print(
-                "graphadv: note: each pair is listed once, so edges go both ways; see --no-undirected",
-                file=sys.stderr,
+                "graphadv: note: each pair is listed once, so edges go both ways; see --no-undirected", file=sys.stderr
             )
         settings.setdefault("task", "multiclass" if vocabulary.classes else "regression")
         if vocabulary.ids is not None and settings.get("model", "auto") == "auto":
@@ -54,27 +45,12 @@ def run(options: Namespace) -> int:
     if is_first():
         result.notes = notes
         result.save(model)
-        scores = {
-            part: None if math.isnan(score) else score for part, score in result.metrics.items()
-        }
-        history = [
-            {k: None if math.isnan(v) else v for k, v in record.items()}
-            for record in result.history
-        ]
-        report = {
-            "metric": result.metric,
-            **scores,
-            "best_epoch": result.best_epoch,
-            "interrupted": result.interrupted,
-        }
-        metrics.write_text(
-            json.dumps(report | {"settings": result.settings, "history": history}, indent=1)
-        )
+        scores = {part: None if math.isnan(score) else score for part, score in result.metrics.items()}
+        history = [{k: None if math.isnan(v) else v for k, v in record.items()} for record in result.history]
+        report = {"metric": result.metric, **scores, "best_epoch": result.best_epoch, "interrupted": result.interrupted}
+        metrics.write_text(json.dumps(report | {"settings": result.settings, "history": history}, indent=1))
         _plot(result, curves)
-        print(
-            f"{result.metric}: "
-            + ", ".join(f"{part} {score:.4f}" for part, score in result.metrics.items())
-        )
+        print(f"{result.metric}: " + ", ".join(f"{part} {score:.4f}" for part, score in result.metrics.items()))
     return 130 if result.interrupted else 0
 
 

@@ -23,10 +23,7 @@ def check_finite(name: str, values: Any, least: float | None = None) -> None:
     wrong = ~values.isfinite() if least is None else ~values.isfinite() | (values < least)
     at = wrong.nonzero()[0].tolist()
     expected = "finite" if least is None else f"finite and at least {least}"
-    raise ValueError(
-        f"{name} must be {expected}, but has {values[tuple(at)].item()}"
-        + ("" if sparse else f" at {at}")
-    )
+    raise ValueError(f"{name} must be {expected}, but has {values[tuple(at)].item()}" + ("" if sparse else f" at {at}"))
 
 
 def check_inputs(x: Any, edge_weight: Any, edge_attr: Any = None) -> None:
@@ -34,9 +31,7 @@ def check_inputs(x: Any, edge_weight: Any, edge_attr: Any = None) -> None:
     check_finite("edge_weight", edge_weight, least=0)
     check_finite("edge_attr", edge_attr)
     if edge_weight is not None and edge_weight.dim() != 1:
-        raise ValueError(
-            f"edge_weight must have one value for each edge, not shape {tuple(edge_weight.shape)}"
-        )
+        raise ValueError(f"edge_weight must have one value for each edge, not shape {tuple(edge_weight.shape)}")
 
 
 def check_eps(eps: Any, scene: Scene) -> None:

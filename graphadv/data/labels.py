@@ -64,9 +64,7 @@ def read_labels(y: Any, rows: int, kind: str | None, metric: str | None) -> tupl
     if not isinstance(y, Tensor):
         raise ValueError(f"y must be a tensor of labels, not {type(y).__name__}")
     if y.dim() not in (1, 2) or len(y) != rows or y.numel() == 0:
-        raise ValueError(
-            f"y must have {rows} rows and 1 or 2 dimensions, not shape {tuple(y.shape)}"
-        )
+        raise ValueError(f"y must have {rows} rows and 1 or 2 dimensions, not shape {tuple(y.shape)}")
     floating, y = y.is_floating_point(), y.detach().reshape(rows, -1).double()
     if y.isinf().any():
         raise ValueError("y must be finite, or NaN for unlabelled, but has an infinite value")
@@ -76,16 +74,10 @@ def read_labels(y: Any, rows: int, kind: str | None, metric: str | None) -> tupl
     if kind != "regression":
         y = y.masked_fill(y < 0, torch.nan)
         flags, known = bool(((y == 0) | (y == 1) | y.isnan()).all()), ~y.isnan().any(1)
-        one_hot = (
-            flags and y.shape[1] > 1 and bool((y[known].sum(1) <= 1).all()) and kind == "multiclass"
-        )
+        one_hot = flags and y.shape[1] > 1 and bool((y[known].sum(1) <= 1).all()) and kind == "multiclass"
         one_hot |= flags and y.shape[1] > 1 and bool((y.sum(1) == 1).all()) and kind is None
         if one_hot:
-            y = (
-                y.argmax(1, keepdim=True)
-                .double()
-                .masked_fill(y.sum(1, keepdim=True) != 1, torch.nan)
-            )
+            y = y.argmax(1, keepdim=True).double().masked_fill(y.sum(1, keepdim=True) != 1, torch.nan)
         kind = kind or ("multiclass" if y.shape[1] == 1 else "binary" if flags else "regression")
         if kind == "binary" and not flags:
             raise ValueError("y must be 0, 1 or unlabelled for task='binary'")
@@ -103,8 +95,6 @@ def read_labels(y: Any, rows: int, kind: str | None, metric: str | None) -> tupl
                 "from 0, or pass task='regression'"
             )
     metric = metric or _ALLOWED[kind][0]
-    if metric not in _ALLOWED[kind] or (
-        kind == "multiclass" and outputs > 2 and metric != "accuracy"
-    ):
+    if metric not in _ALLOWED[kind] or (kind == "multiclass" and outputs > 2 and metric != "accuracy"):
         raise ValueError(f"metric={metric!r} does not suit {kind} labels with {outputs} outputs")
     return Task(kind, outputs, metric), y

@@ -18,19 +18,13 @@ def _counts(scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def _rocauc(scores: Tensor, y: Tensor) -> Tensor:
     positives, negatives = _counts(scores, y)
-    return (negatives * (positives.cumsum(0) - positives / 2)).sum() / (
-        positives.sum() * negatives.sum()
-    )
+    return (negatives * (positives.cumsum(0) - positives / 2)).sum() / (positives.sum() * negatives.sum())
 
 
 def _average_precision(scores: Tensor, y: Tensor) -> Tensor:
     positives, negatives = _counts(scores, y)
     precision = positives.cumsum(0) / (positives + negatives).cumsum(0)
-    return (
-        (precision * positives).sum() / positives.sum()
-        if negatives.any()
-        else scores.new_tensor(torch.nan)
-    )
+    return (precision * positives).sum() / positives.sum() if negatives.any() else scores.new_tensor(torch.nan)
 
 
 def _over_tasks(metric: Callable[[Tensor, Tensor], Tensor], out: Tensor, y: Tensor) -> float:

@@ -20,9 +20,7 @@ def named_dataset(source: str, root: Path) -> Any:
             and not any((folder / "raw").glob("ind.*"))
             and not any((folder / "raw").glob("*_A.txt"))
         ):
-            raise ValueError(
-                f"{folder} is not a Planetoid, TU or OGB folder: there are no such files in its raw/"
-            )
+            raise ValueError(f"{folder} is not a Planetoid, TU or OGB folder: there are no such files in its raw/")
     elif not source.replace("-", "").replace("_", "").isalnum():
         raise ValueError(f"{source} is neither a file, a folder nor a data set's name")
     if source.startswith("ogb"):
@@ -49,9 +47,7 @@ def ogb_dataset(name: str, root: Path) -> Any:
     class Guarded(getattr(package, f"Pyg{level}PropPredDataset")):  # type: ignore[misc]
         def download(self) -> None:
             if found and (missing := [path for path in self.raw_paths if not Path(path).exists()]):
-                raise ValueError(
-                    f"{missing[0]} is missing; complete {self.root}, or move it away to download it"
-                )
+                raise ValueError(f"{missing[0]} is missing; complete {self.root}, or move it away to download it")
             super().download()
 
     folders = [root / (name.replace("-", "_") + ending) for ending in ("_pyg", "")]

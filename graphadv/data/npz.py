@@ -28,9 +28,7 @@ def edges_from_pairs(pairs: Any, nodes: int) -> Tensor:
 
 def with_split(data: Data, *parts: Any) -> Data:
     for name, ids in zip(_MASKS, parts, strict=True):
-        data[name] = torch.zeros(len(data.y), dtype=torch.bool).index_fill_(
-            0, torch.as_tensor(ids), True
-        )
+        data[name] = torch.zeros(len(data.y), dtype=torch.bool).index_fill_(0, torch.as_tensor(ids), True)
     return data
 
 
@@ -49,9 +47,7 @@ def read_npz(path: Path, largest_component: bool = False) -> Data:
         raise ValueError(f"{path} is in none of the known .npz layouts: {error}") from None
     if not largest_component:
         return data
-    matrix = sp.coo_array(
-        (np.ones(data.num_edges), data.edge_index.numpy()), shape=(len(data.y),) * 2
-    )
+    matrix = sp.coo_array((np.ones(data.num_edges), data.edge_index.numpy()), shape=(len(data.y),) * 2)
     component = sp.csgraph.connected_components(matrix, directed=False)[1]
     return data.subgraph(torch.from_numpy(component == np.bincount(component).argmax()))
 
@@ -61,11 +57,7 @@ def _gnn_benchmark(arrays: Any) -> Data:
         parts = tuple(arrays[f"{name}_{part}"] for part in ("data", "indices", "indptr"))
         return sp.csr_array(parts, shape=arrays[f"{name}_shape"])
 
-    x = (
-        matrix("attr").astype(np.float32).toarray()
-        if "attr_data" in arrays
-        else arrays.get("attr_matrix")
-    )
+    x = matrix("attr").astype(np.float32).toarray() if "attr_data" in arrays else arrays.get("attr_matrix")
     y = tensor(arrays["labels"]).long()
     return Data(x=tensor(x), edge_index=undirected_edges(matrix("adj")), y=y, num_nodes=len(y))
 
@@ -80,13 +72,8 @@ def _graphsaint(path: Path) -> Data:
     """An adjacency, with class_map.json, role.json and perhaps feats.npy beside it."""
     if not path.with_name("class_map.json").exists():
         raise KeyError("it has no 'adj_data' or 'edges', and there is no class_map.json beside it")
-    labels, roles = (
-        json.loads(path.with_name(name).read_bytes()) for name in ("class_map.json", "role.json")
-    )
-    y, features = (
-        torch.tensor([labels[str(node)] for node in range(len(labels))]),
-        path.with_name("feats.npy"),
-    )
+    labels, roles = (json.loads(path.with_name(name).read_bytes()) for name in ("class_map.json", "role.json"))
+    y, features = (torch.tensor([labels[str(node)] for node in range(len(labels))]), path.with_name("feats.npy"))
     x = tensor(np.load(features)).float() if features.exists() else None
     data = Data(x=x, edge_index=undirected_edges(sp.load_npz(path)), y=y, num_nodes=len(y))
     return with_split(data, roles["tr"], roles["va"], roles["te"])

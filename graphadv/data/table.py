@@ -42,9 +42,7 @@ class Table:
     def find(self, names: Collection[str], role: str) -> str | None:
         found = [column for column in self.columns if column in names]
         if len(found) > 1:
-            raise ValueError(
-                f"{self.path}: both {found[0]!r} and {found[1]!r} could be the {role} column; rename one"
-            )
+            raise ValueError(f"{self.path}: both {found[0]!r} and {found[1]!r} could be the {role} column; rename one")
         return found[0] if found else None
 
     def text(self, column: str) -> pl.Series:
@@ -60,23 +58,13 @@ class Table:
         if not (values.dtype.is_numeric() or values.dtype == pl.Boolean):
             values = self.text(column).str.to_lowercase().replace(["true", "false"], ["1", "0"])
             commas = values.str.contains(",", literal=True)
-            if (
-                self.separator != ","
-                and commas.any()
-                and not values.str.contains(".", literal=True).any()
-            ):
+            if self.separator != "," and commas.any() and not values.str.contains(".", literal=True).any():
                 if values.filter(commas).str.contains(r"^-?[1-9]\d{0,2},\d{3}$").all():
-                    self.refuse(
-                        commas,
-                        column,
-                        "the comma could mark decimals or thousands; use a point, or none",
-                    )
+                    self.refuse(commas, column, "the comma could mark decimals or thousands; use a point, or none")
                 values = values.str.replace(",", ".", literal=True)
         found = values.cast(pl.Float64, strict=False)
         wrong = ~found.is_finite().fill_null(False)
-        self.refuse(
-            wrong & values.is_not_null() if gaps else wrong, column, f"expected a number{hint}"
-        )
+        self.refuse(wrong & values.is_not_null() if gaps else wrong, column, f"expected a number{hint}")
         return found.to_numpy()
 
 
@@ -90,44 +78,29 @@ def read_table(path: Path, known: Collection[str], header_is_data: bool = False)
             frame, separator, header = _read_text(path, known, header_is_data)
     except UnicodeDecodeError as error:
         row = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path}, row {row}: this is not UTF-8 text; save the file as CSV UTF-8"
-        ) from None
+        raise ValueError(f"{path}, row {row}: this is not UTF-8 text; save the file as CSV UTF-8") from None
     except (pl.exceptions.PolarsError, csv.Error) as error:
-        raise ValueError(
-            f"{path} cannot be read as a table: {str(error).splitlines()[0]}"
-        ) from None
+        raise ValueError(f"{path} cannot be read as a table: {str(error).splitlines()[0]}") from None
     names = [str(at) if header_is_data else plain(name) for at, name in enumerate(header)]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path}: the header has {twice[0]!r} twice")
     # A column without a name is a spreadsheet's margin or a data frame's row numbers, unless ids are missing.
-    names = [
-        name or ("" if at or set(names) & set(known) - {"label"} else "id")
-        for at, name in enumerate(names)
-    ]
-    kept = [
-        pl.col(old).alias(new) for old, new in zip(frame.columns[1:], names, strict=True) if new
-    ]
+    names = [name or ("" if at or set(names) & set(known) - {"label"} else "id") for at, name in enumerate(names)]
+    kept = [pl.col(old).alias(new) for old, new in zip(frame.columns[1:], names, strict=True) if new]
     return Table(path, frame.select(ROW, *kept), separator, header)
 
 
 def _cells(line: str, separator: str) -> list[str]:
     return next(
         csv.reader(
-            [line.strip() if separator == " " else line],
-            delimiter=separator,
-            skipinitialspace=separator != "\t",
+            [line.strip() if separator == " " else line], delimiter=separator, skipinitialspace=separator != "\t"
         )
     )
 
 
-def _read_text(
-    path: Path, known: Collection[str], header_is_data: bool
-) -> tuple[pl.DataFrame, str, list[str]]:
+def _read_text(path: Path, known: Collection[str], header_is_data: bool) -> tuple[pl.DataFrame, str, list[str]]:
     line = pl.col("line")
-    lines = pl.DataFrame({"line": [path.read_text("utf-8-sig")]}).select(
-        line.str.split("\n").explode()
-    )
+    lines = pl.DataFrame({"line": [path.read_text("utf-8-sig")]}).select(line.str.split("\n").explode())
     lines = lines.with_row_index(ROW, 1).filter(~line.str.contains(_EMPTY_OR_COMMENT))
     top = lines["line"].head(_PREAMBLE).to_list()
     if not top:
@@ -135,8 +108,7 @@ def _read_text(
     named = (
         (at, separator)
         for at, text in enumerate(top)
-        for separator in _SEPARATORS[:-1]
-        + ((" ",) if len(_cells(text, " ")) == len(_cells(top[-1], " ")) else ())
+        for separator in _SEPARATORS[:-1] + ((" ",) if len(_cells(text, " ")) == len(_cells(top[-1], " ")) else ())
         if len(cells := _cells(text, separator)) > 1
         and set(map(plain, cells)) & set(known)
         and len(_cells(top[min(at + 1, len(top) - 1)], separator)) > 1
@@ -152,9 +124,7 @@ def _read_text(
     if separator == " ":
         body = body.with_columns(line.str.strip_chars().str.replace_all(" +", " "))
     elif separator != "\t":
-        body = body.with_columns(
-            line.str.replace_all(f'{separator} "', f'{separator}"', literal=True)
-        )
+        body = body.with_columns(line.str.replace_all(f'{separator} "', f'{separator}"', literal=True))
 
     # "#name" with the header's number of cells is a row, as an id may begin that way.
     count = line.str.replace_all(r'"[^"]*"', "").str.count_matches(separator, literal=True) + 1

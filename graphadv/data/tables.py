@@ -18,11 +18,7 @@ _ID = ("id", "node", "node_id")
 _LABEL = ("label", "class", "y", "category")
 _SOURCE, _TARGET = ("source", "src", "from"), ("target", "dst", "to")
 _WEIGHT = ("weight", "edge_weight")
-_PARTS = {
-    "train_mask": ["train", "training"],
-    "val_mask": ["valid", "val", "validation"],
-    "test_mask": ["test"],
-}
+_PARTS = {"train_mask": ["train", "training"], "val_mask": ["valid", "val", "validation"], "test_mask": ["test"]}
 _PERHAPS_EMPTY = ["na", "nan", "n/a", "null", "none", "?", "-1"]
 
 
@@ -49,31 +45,26 @@ class Tables:
 
 
 def read_for_training(
-    edges: Path, nodes: Path, id_column: str | None = None, label_column: str | None = None,
-    ignore: tuple[str, ...] = (), unlabelled: str | None = None, task: str | None = None,
-) -> Tables:  # fmt: skip
+    edges: Path,
+    nodes: Path,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    ignore: tuple[str, ...] = (),
+    unlabelled: str | None = None,
+    task: str | None = None,
+) -> Tables:
     """Every column of `nodes` but the id, the label, `split` and those to `ignore` is a feature."""
     table = read_table(nodes, [plain(id_column)] if id_column else _ID)
     id_name = _required(table, [plain(id_column)] if id_column else _ID, "id", "--id-column")
-    label = _required(
-        table, [plain(label_column)] if label_column else _LABEL, "label", "--label-column"
-    )
+    label = _required(table, [plain(label_column)] if label_column else _LABEL, "label", "--label-column")
     ignored = [_required(table, [plain(name)], "ignored", "--ignore") for name in ignore]
     features = [name for name in table.columns if name not in (id_name, label, "split", *ignored)]
 
     names = _label_text(table, label, unlabelled).drop_nulls().unique()
     values = names.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     numeric = values.null_count() == 0
-    regression = task == "regression" or (
-        task is None and numeric and not (values == values.round()).all()
-    )
-    classes = (
-        None
-        if regression
-        else names.gather(values.arg_sort()).to_list()
-        if numeric
-        else sorted(names)
-    )
+    regression = task == "regression" or (task is None and numeric and not (values == values.round()).all())
+    classes = None if regression else names.gather(values.arg_sort()).to_list() if numeric else sorted(names)
 
     x, masks = _features(table, features), _masks(table)
     seen = x[~masks["test_mask"]] if masks else x
@@ -81,9 +72,15 @@ def read_for_training(
     if is_sparse(x):  # scaled alone, so that it stays sparse
         center, spread = 0 * center, seen.abs().amax(0)
     vocabulary = Vocabulary(
-        id_name, label, unlabelled, classes, features, center.tolist(),
-        torch.where(spread > 0, spread, 1).tolist(), None if features else table.text(id_name).to_list(),
-    )  # fmt: skip
+        id_name,
+        label,
+        unlabelled,
+        classes,
+        features,
+        center.tolist(),
+        torch.where(spread > 0, spread, 1).tolist(),
+        None if features else table.text(id_name).to_list(),
+    )
     return _assemble(edges, table, vocabulary, x, labelled=True)
 
 
@@ -106,10 +103,7 @@ def _required(table: Table, names: Any, role: str, option: str) -> str:
 
 
 def _features(table: Table, names: list[str]) -> Tensor:
-    columns = [
-        table.numbers(name, "; leave out columns that are no features with --ignore")
-        for name in names
-    ]
+    columns = [table.numbers(name, "; leave out columns that are no features with --ignore") for name in names]
     return torch.from_numpy(np.stack(columns, 1)) if columns else torch.empty(len(table.frame), 0)
 
 
@@ -119,11 +113,7 @@ def _label_text(table: Table, column: str, unlabelled: str | None) -> pl.Series:
         return text.replace(unlabelled, None)
     doubtful = text.str.to_lowercase().is_in(_PERHAPS_EMPTY)
     if not text.filter(~doubtful.fill_null(True)).str.contains(r"^-?\d*[.,]\d*[1-9]").any():
-        table.refuse(
-            doubtful,
-            column,
-            "a label, or none? Pass it as --unlabelled, or pass --unlabelled '' to keep it",
-        )
+        table.refuse(doubtful, column, "a label, or none? Pass it as --unlabelled, or pass --unlabelled '' to keep it")
     return text
 
 
@@ -133,18 +123,13 @@ def _masks(table: Table) -> dict[str, Tensor]:
     parts = table.text("split").str.to_lowercase()
     known = [word for words in _PARTS.values() for word in words]
     table.refuse(~parts.is_in(known), "split", "expected train, valid, test or nothing")
-    return {
-        name: torch.tensor(parts.is_in(words).fill_null(False).to_numpy())
-        for name, words in _PARTS.items()
-    }
+    return {name: torch.tensor(parts.is_in(words).fill_null(False).to_numpy()) for name, words in _PARTS.items()}
 
 
 def _positions(values: pl.Series, among: Any) -> pl.Series:
     """Where each value is in the list, or null."""
     among = pl.Series(among, dtype=pl.String)
-    return values.replace_strict(
-        among, pl.int_range(len(among), eager=True), default=None, return_dtype=pl.Int64
-    )
+    return values.replace_strict(among, pl.int_range(len(among), eager=True), default=None, return_dtype=pl.Int64)
 
 
 def _labels(table: Table, vocabulary: Vocabulary) -> Tensor:
@@ -154,15 +139,11 @@ def _labels(table: Table, vocabulary: Vocabulary) -> Tensor:
         cleaned = Table(table.path, table.frame.with_columns(text), table.separator, table.header)
         return torch.tensor(cleaned.numbers(column, gaps=True))
     found = _positions(text, vocabulary.classes)
-    table.refuse(
-        found.is_null() & text.is_not_null(), column, "the model was not trained on this class"
-    )
+    table.refuse(found.is_null() & text.is_not_null(), column, "the model was not trained on this class")
     return torch.tensor(found.fill_null(-1).to_numpy())
 
 
-def _assemble(
-    edges: Path, table: Table, vocabulary: Vocabulary, x: Tensor, labelled: bool
-) -> Tables:
+def _assemble(edges: Path, table: Table, vocabulary: Vocabulary, x: Tensor, labelled: bool) -> Tables:
     ids = table.text(vocabulary.id_column)
     if ids.is_empty():
         raise ValueError(f"{table.path} has no nodes")
@@ -170,8 +151,7 @@ def _assemble(
     table.refuse(~ids.is_first_distinct(), vocabulary.id_column, "this id is on an earlier row too")
     if vocabulary.ids is None:
         center, spread = (
-            torch.tensor(values, dtype=torch.float64)
-            for values in (vocabulary.center, vocabulary.spread)
+            torch.tensor(values, dtype=torch.float64) for values in (vocabulary.center, vocabulary.spread)
         )
         x = ((x - center) / spread).float()
     else:  # a new node has no feature at all, and is known by its neighbours
@@ -185,20 +165,13 @@ def _assemble(
     if labelled:
         data.update({"y": _labels(table, vocabulary), **_masks(table)})
     source, target = edge_index[:, edge_index[0] != edge_index[1]].numpy()
-    once = (
-        not pl.Series(source * len(ids) + target)
-        .is_in(pl.Series(target * len(ids) + source).implode())
-        .any()
-    )
+    once = not pl.Series(source * len(ids) + target).is_in(pl.Series(target * len(ids) + source).implode()).any()
     return Tables(data, ids, vocabulary, once)
 
 
 def _edges(path: Path, ids: pl.Series, nodes: Path) -> tuple[Tensor, Tensor | None]:
     table = read_table(path, _SOURCE + _TARGET)
-    ends, weight = (
-        [table.find(_SOURCE, "source"), table.find(_TARGET, "target")],
-        table.find(_WEIGHT, "weight"),
-    )
+    ends, weight = ([table.find(_SOURCE, "source"), table.find(_TARGET, "target")], table.find(_WEIGHT, "weight"))
     if None in ends:  # then the first two columns, under a header of other names or under none
         first = [cell.strip() for cell in table.header[:2]]
         if table.separator and any(cell in ids or cell.isdigit() for cell in first):
@@ -210,9 +183,7 @@ def _edges(path: Path, ids: pl.Series, nodes: Path) -> tuple[Tensor, Tensor | No
             )
         ends = list(table.columns[:2])
     if unused := [name for name in table.columns if name not in (*ends, weight)]:
-        warnings.warn(
-            f"{path}: column {unused[0]!r} is not used; weights go under 'weight'", stacklevel=2
-        )
+        warnings.warn(f"{path}: column {unused[0]!r} is not used; weights go under 'weight'", stacklevel=2)
     found = []
     for column in map(str, ends):
         found.append(_positions(table.text(column), ids))

@@ -23,9 +23,7 @@ class Batch(NamedTuple):
 
 
 class Feed:
-    def __init__(
-        self, problem: Problem, network: Network, settings: Settings, ranks: Ranks
-    ) -> None:
+    def __init__(self, problem: Problem, network: Network, settings: Settings, ranks: Ranks) -> None:
         self.problem, self.network, self.settings, self.ranks = problem, network, settings, ranks
         self.device = torch.device(settings.device)
         self.labelled = {part: problem.labelled(part) for part in problem.split}
@@ -51,9 +49,7 @@ class Feed:
 
     def scene(self, *inputs: Any) -> Scene:
         """From x, edge_index, edge_weight, edge_attr and batch, on any device."""
-        return self.network.scene(
-            *(t.to(self.device) if isinstance(t, Tensor) else t for t in inputs)
-        )
+        return self.network.scene(*(t.to(self.device) if isinstance(t, Tensor) else t for t in inputs))
 
 
 def pick(values: Any, ids: Tensor) -> Any:

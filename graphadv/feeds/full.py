@@ -45,9 +45,7 @@ class FullBatch(Feed):
             if settings.precision == "bf16" and isinstance(scene.x, Tensor):
                 scene = replace(scene, x=scene.x.bfloat16())
             merge = scene.merge if isinstance(self.eps, Tensor) else None
-            scene = replace(scene, edge_index=None, merge=merge).on_graph(
-                FixedInput(scene.clean, scene.x)
-            )
+            scene = replace(scene, edge_index=None, merge=merge).on_graph(FixedInput(scene.clean, scene.x))
         self.training: Scene | None = scene
         self.clean: Prediction | None = None
 
@@ -66,9 +64,7 @@ class FullBatch(Feed):
             on_edges, self.eps = [pick(values, kept) for values in on_edges], pick(self.eps, kept)
         if order is None:
             return self.x, edge_index, *on_edges
-        self.position = torch.full_like(self.position, -1).index_copy_(
-            0, order, torch.arange(len(order))
-        )
+        self.position = torch.full_like(self.position, -1).index_copy_(0, order, torch.arange(len(order)))
         renumbered = pick(self.position.int(), edge_index.flatten()).view(2, -1)
         return pick(self.x, order), renumbered, *on_edges
 

@@ -14,9 +14,7 @@ from graphadv.scene import Scene
 class GraphBatches(Feed):
     def batches(self, generator: torch.Generator) -> Iterator[Batch]:
         contrastive = self.settings.loss == "contrastive"
-        for ids, counts in self.shares(
-            (self.problem.split if contrastive else self.labelled)["train"], generator
-        ):
+        for ids, counts in self.shares((self.problem.split if contrastive else self.labelled)["train"], generator):
             scene, edges = self._collate(ids)
             rows, eps = torch.arange(len(ids), device=self.device), pick(self.settings.eps, edges)
             yield Batch(scene.perturbable(self.network.dtype), rows, ids, counts, eps)

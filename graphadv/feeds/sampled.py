@@ -29,20 +29,14 @@ class HostEvaluated(Feed):
         super().__init__(*arguments)
         self.x = features(self)
         self._scenes: dict[bool, Scene] = {}
-        self.host = (
-            self.device if evaluation_fits(self.problem, self.settings) else torch.device("cpu")
-        )
+        self.host = self.device if evaluation_fits(self.problem, self.settings) else torch.device("cpu")
 
     def edges(self, whole: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         problem = self.problem
         if whole:
             return problem.edge_index, problem.edge_weight, problem.edge_attr
         kept = visible_edges(problem)[1]
-        return (
-            problem.edge_index[:, kept],
-            pick(problem.edge_weight, kept),
-            pick(problem.edge_attr, kept),
-        )
+        return (problem.edge_index[:, kept], pick(problem.edge_weight, kept), pick(problem.edge_attr, kept))
 
     def outputs(self, ids: Tensor, final: bool) -> Tensor:
         network, whole = self.network, final or not self.settings.inductive
@@ -66,21 +60,12 @@ class Neighbourhoods(HostEvaluated):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         edge_index, weight, _ = self.edges(not self.settings.inductive)
-        graph, weight = (
-            Graph(edge_index.cpu(), self.problem.nodes),
-            None if weight is None else weight.cpu(),
-        )
+        graph, weight = (Graph(edge_index.cpu(), self.problem.nodes), None if weight is None else weight.cpu())
         if self.settings.undirected:
             graph, weight, _ = both_ways(graph, weight, None)
         self.unweighted = weight is None
-        self.base, _ = canonical(
-            graph, torch.ones(graph.num_edges) if weight is None else weight.float()
-        )
-        self.degree = (
-            Adjacency(self.base.graph, self.base.weight)
-            .scale("row", True, torch.float32)
-            .reciprocal()
-        )
+        self.base, _ = canonical(graph, torch.ones(graph.num_edges) if weight is None else weight.float())
+        self.degree = Adjacency(self.base.graph, self.base.weight).scale("row", True, torch.float32).reciprocal()
         self.degree.nan_to_num_(posinf=0)
         self.local = torch.full((self.problem.nodes,), -1)
         self.rows = None
@@ -89,11 +74,7 @@ class Neighbourhoods(HostEvaluated):
             self.rows = torch.searchsorted(self.x.indices()[0].cpu(), torch.arange(len(self.x) + 1))
 
     def batches(self, generator: torch.Generator) -> Iterator[Batch]:
-        seeds = (
-            self.problem.split["train"]
-            if self.settings.loss == "contrastive"
-            else self.labelled["train"]
-        )
+        seeds = self.problem.split["train"] if self.settings.loss == "contrastive" else self.labelled["train"]
         for ids, counts in self.shares(seeds, generator):
             nodes, edge_index, weight = self._block(ids)
             undirected, self.network.undirected = self.network.undirected, False
@@ -132,18 +113,14 @@ class Neighbourhoods(HostEvaluated):
         entries, row = ranges(self.rows[nodes], self.rows[nodes + 1] - self.rows[nodes])
         indices = torch.stack([row.to(self.x.device), pick(self.x.indices()[1], entries)])
         values, shape = pick(self.x.values(), entries), (len(nodes), self.x.shape[1])
-        return torch.sparse_coo_tensor(
-            indices, values, shape, is_coalesced=True, check_invariants=False
-        )
+        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
 
 
 class UsersLoader(HostEvaluated):
     """Each subgraph says which nodes it holds through `n_id`, as PyG's node loaders do."""
 
     def batches(self, generator: torch.Generator) -> Iterator[Batch]:
-        trains = torch.zeros(self.problem.nodes, dtype=torch.bool).index_fill_(
-            0, self.labelled["train"], True
-        )
+        trains = torch.zeros(self.problem.nodes, dtype=torch.bool).index_fill_(0, self.labelled["train"], True)
         for part in self.settings.loader:
             if getattr(part, "n_id", None) is None:
                 raise ValueError(

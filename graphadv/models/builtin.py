@@ -1,6 +1,6 @@
 """What the built-in models share: reading features, pooling graphs, and the plan that rebuilds them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,9 +50,7 @@ class BuiltIn(Network):
             self.embedding = nn.Linear(sum(plan.categories), plan.hidden, bias=False)
         if plan.graph_level:
             self.head = nn.Sequential(
-                nn.Linear(2 * plan.hidden, plan.hidden),
-                nn.ReLU(),
-                nn.Linear(plan.hidden, plan.outputs),
+                nn.Linear(2 * plan.hidden, plan.hidden), nn.ReLU(), nn.Linear(plan.hidden, plan.outputs)
             )
         # Regression is learned on standardised labels.
         self.center = nn.Buffer(torch.zeros(plan.probe or plan.outputs))
@@ -66,9 +64,7 @@ class BuiltIn(Network):
         plan, dtype = self.plan, self.dtype
         if x is None:
             if not plan.featureless:
-                raise ValueError(
-                    f"x is missing, but the model was trained on {plan.features} features"
-                )
+                raise ValueError(f"x is missing, but the model was trained on {plan.features} features")
             x = self._stand_in(edge_index, batch)
         x = x[:, None] if x.dim() == 1 else x
         if x.dim() != 2 or x.shape[1] != plan.features:
@@ -76,8 +72,18 @@ class BuiltIn(Network):
         if plan.categories:
             return one_hot(x, plan.categories, dtype)
         if x.layout == torch.strided:
-            return x.to(dtype)
+            return x.to(dtype).contiguous()
         return SparseFeatures.of(x.to(dtype), self.backend)
+
+    def scene(self, *inputs: Any) -> Scene:
+        scene = super().scene(*inputs)
+        if not self.plan.graph_level:
+            return scene
+        nodes = torch.arange(scene.x.shape[0], device=self.center.device)
+        batch = torch.zeros_like(nodes) if scene.batch is None else scene.batch
+        return replace(
+            scene, members=Graph(torch.stack([nodes, batch]), (len(nodes), int(batch.max()) + 1), self.backend)
+        )
 
     def compact(self, x: Tensor | None) -> Tensor | None:
         """Features that will be read many times, in the layout that is faster to multiply."""
@@ -89,9 +95,7 @@ class BuiltIn(Network):
         """The features of nodes that have none: a sparse identity matrix."""
         ids = torch.arange(self.plan.features, device=self.center.device)
         size = (len(ids), len(ids))
-        return torch.sparse_coo_tensor(
-            ids.expand(2, -1), torch.ones_like(ids), size, check_invariants=False
-        )
+        return torch.sparse_coo_tensor(ids.expand(2, -1), torch.ones_like(ids), size, check_invariants=False)
 
     def _stand_in(self, edge_index: Any, batch: Tensor | None) -> Tensor:
         if not self.plan.graph_level:
@@ -117,20 +121,15 @@ class BuiltIn(Network):
         out = self.node_outputs(encoded, scene)
         if not self.plan.graph_level:
             return out
-        nodes = torch.arange(len(out), device=out.device)
-        batch = torch.zeros_like(nodes) if scene.batch is None else scene.batch
-        members = Graph(torch.stack([nodes, batch]), (len(out), int(batch.max()) + 1), self.backend)
+        members = scene.members
+        assert members is not None
         mean, sizes = aggregate(members, out, None, "row"), members.incoming.ptr.diff()
         # The mean alone loses a graph's size, and the sum alone swamps the head on large graphs.
         return self.head(torch.cat([mean, mean * (sizes[:, None] / 32).to(mean.dtype)], dim=1))
 
     def edge_summary(self, scene: Scene) -> Tensor:
         """For each node, the features of its incoming edges, summed by weight."""
-        plan, attr, (graph, weight) = (
-            self.plan,
-            scene.edge_attr,
-            (scene.adjacency.graph, scene.adjacency.weight),
-        )
+        plan, attr, (graph, weight) = (self.plan, scene.edge_attr, (scene.adjacency.graph, scene.adjacency.weight))
         if attr is None:
             raise ValueError("edge_attr is missing, but the model was trained with edge features")
         dtype = sum_dtype(self.dtype)

@@ -44,9 +44,8 @@ def dropped(x: Features, rate: float, backend: str) -> Features:
 
 
 def linear(
-    x: Features, weight: Tensor, bias: Tensor | None, backend: str, relu: bool = False,
-    dropout: float = 0.0,
-) -> Tensor:  # fmt: skip
+    x: Features, weight: Tensor, bias: Tensor | None, backend: str, relu: bool = False, dropout: float = 0.0
+) -> Tensor:
     """dropout(relu(x · weightᵀ + bias)), for dense or sparse features."""
     if not isinstance(x, SparseFeatures):
         return dense(x, weight, bias, relu, dropout, backend)
@@ -61,8 +60,6 @@ def one_hot(codes: Tensor, sizes: list[int], dtype: torch.dtype) -> Tensor:
     codes = codes[:, None] if codes.dim() == 1 else codes
     if codes.shape[1] != len(sizes):
         raise ValueError(f"expected {len(sizes)} columns of categories, not {codes.shape[1]}")
-    column = torch.tensor(
-        [c for c, size in enumerate(sizes) for _ in range(size)], device=codes.device
-    )
+    column = torch.tensor([c for c, size in enumerate(sizes) for _ in range(size)], device=codes.device)
     value = torch.tensor([v for size in sizes for v in range(size)], device=codes.device)
     return (codes.index_select(1, column) == value).to(dtype)

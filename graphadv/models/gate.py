@@ -39,12 +39,7 @@ class SimilarityGate(nn.Module):
 
     def sketch(self, x: Features, clean: Adjacency) -> Tensor:
         backend = clean.graph.backend
-        return once(
-            clean,
-            "sketch",
-            x,
-            lambda: F.normalize(linear(x, self.directions, None, backend), dim=1),
-        )
+        return once(clean, "sketch", x, lambda: F.normalize(linear(x, self.directions, None, backend), dim=1))
 
     def strength(self, similarity: Tensor | float) -> Tensor:
         slope, offset = widened(self.line) * _PACE
@@ -57,7 +52,5 @@ class SimilarityGate(nn.Module):
             gate = self.strength(similarity)
         else:
             with torch.no_grad():
-                gate = lay_out(
-                    self.strength(similarity), clean.graph, graph, self.strength(_DISGUISED)
-                )
+                gate = lay_out(self.strength(similarity), clean.graph, graph, self.strength(_DISGUISED))
         return Adjacency(graph, gate if weight is None else gate * weight)

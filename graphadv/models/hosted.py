@@ -24,21 +24,13 @@ class Hosted(Network):
         super().__init__(undirected, backend)
         self.reasons, self.module, self.reported = take_over(module, backend), module, False
         parameters = inspect.signature(getattr(module, "_orig_mod", module).forward).parameters
-        names = [
-            n for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
-        if hasattr(module, "signature") and hasattr(
-            module.signature, "param_dict"
-        ):  # PyG's Sequential
-            names, parameters = list(module.signature.param_dict), {}  # type: ignore[assignment,union-attr]
+        names = [n for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if hasattr(module, "signature") and hasattr(module.signature, "param_dict"):  # PyG's Sequential
+            names, parameters = list(module.signature.param_dict), {}  # type: ignore[assignment,arg-type]
         self.takes_data = len(names) == 1
         self.takes_matrix = names[1:2] in (["adj_t"], ["adj"])
         self.takes = [name for name in _OPTIONAL if name in names]
-        self.needs = [
-            n
-            for n in self.takes
-            if n not in parameters or parameters[n].default is inspect.Parameter.empty
-        ]
+        self.needs = [n for n in self.takes if n not in parameters or parameters[n].default is inspect.Parameter.empty]
 
     def read(self, x: Any, edge_index: Any, batch: Tensor | None) -> Any:
         if x is None:
@@ -50,15 +42,9 @@ class Hosted(Network):
         edges, size = scene.edge_index, (len(scene.x), len(scene.x))
         edges = edges.edge_index() if isinstance(edges, Graph) else edges.long()
         if self.takes_matrix:
-            weight = (
-                edges.new_ones(edges.shape[1])
-                if scene.edge_weight is None
-                else scene.edge_weight.detach()
-            )
+            weight = edges.new_ones(edges.shape[1]) if scene.edge_weight is None else scene.edge_weight.detach()
             with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors "beta"
-                edges = torch.sparse_coo_tensor(
-                    edges.flip(0), weight.to(self.dtype), size
-                ).to_sparse_csr()
+                edges = torch.sparse_coo_tensor(edges.flip(0), weight.to(self.dtype), size).to_sparse_csr()
         return replace(scene, edge_index=edges)
 
     def propagate(self, encoded: Any, scene: Scene) -> Tensor:
@@ -69,9 +55,7 @@ class Hosted(Network):
 
             out = self.module(Data(x=encoded, edge_index=handover.alias(), **given))
         else:
-            named = {
-                name: given.get(name) for name in self.takes if name in given or name in self.needs
-            }
+            named = {name: given.get(name) for name in self.takes if name in given or name in self.needs}
             out = self.module(encoded, handover.alias(), **named)
         if not isinstance(out, Tensor):
             raise ValueError(f"model must return one tensor, not {type(out).__name__}")

@@ -32,9 +32,7 @@ class Layer(nn.Module):
 
     def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
         x, weight = encoded
-        return dense(
-            self.mix(x, adjacency), weight, self.bias, relu, dropout, adjacency.graph.backend
-        )
+        return dense(self.mix(x, adjacency), weight, self.bias, relu, dropout, adjacency.graph.backend)
 
 
 class GCNLayer(Layer):

@@ -30,9 +30,7 @@ class Network(nn.Module):
     def __init__(self, undirected: bool = False, backend: str = "auto") -> None:
         super().__init__()
         self.undirected, self.backend = undirected, backend
-        self.probe: nn.Linear | None = (
-            None  # on top of contrastive embeddings, once they are learned
-        )
+        self.probe: nn.Linear | None = None  # on top of contrastive embeddings, once they are learned
 
     def forward(
         self,
@@ -47,9 +45,13 @@ class Network(nn.Module):
         return self.output(self.run(self.scene(x, edge_index, edge_weight, edge_attr, batch)))
 
     def scene(
-        self, x: Any, edge_index: Any, edge_weight: Tensor | None = None,
-        edge_attr: Tensor | None = None, batch: Tensor | None = None,
-    ) -> Scene:  # fmt: skip
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_weight: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        batch: Tensor | None = None,
+    ) -> Scene:
         if isinstance(edge_index, Tensor) and edge_index.layout != torch.strided:
             edge_index, edge_weight = sparse_edges(edge_index)
         elif hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex

@@ -55,20 +55,14 @@ def take_over(model: nn.Module, backend: str) -> dict[str, str]:
     return left
 
 
-def _refusal(layer: Any, layers: dict[type, type]) -> str | None:
+def _refusal(layer: Any, layers: dict[type, Any]) -> str | None:
     from graphadv.swap.base import obstacle
 
     if type(layer) not in layers:
         derived = isinstance(layer, tuple(layers))
-        return (
-            "it is a subclass, which may compute something else"
-            if derived
-            else "there is no kernel for it"
-        )
+        return "it is a subclass, which may compute something else" if derived else "there is no kernel for it"
     name = type(layer).__name__
-    allowed = (
-        ("add", "sum", "mean") if name in ("SAGEConv", "GraphConv", "GINConv") else ("add", "sum")
-    )
+    allowed = ("add", "sum", "mean") if name in ("SAGEConv", "GraphConv", "GINConv") else ("add", "sum")
     if not isinstance(layer.aggr, str) or layer.aggr not in allowed:
         return f"there is no kernel for aggr={layer.aggr!r}"
     if layer.node_dim != (0 if name == "GATConv" else -2):

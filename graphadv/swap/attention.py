@@ -18,9 +18,15 @@ from graphadv_kernels.edge_softmax import attention
 class GATConv(pyg.GATConv):
     @unless_obstructed
     def forward(
-        self, x: Any, edge_index: Any, edge_attr: Tensor | None = None, size: Any = None,
-        return_attention_weights: bool | None = None, *, edge_weight: Tensor | None = None,
-    ) -> Any:  # fmt: skip
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        size: Any = None,
+        return_attention_weights: bool | None = None,
+        *,
+        edge_weight: Tensor | None = None,
+    ) -> Any:
         first, second = (x, x) if isinstance(x, Tensor) else x
         edges = link(self, edge_index, edge_weight, sides(x, edge_index, size)[2])
         adjacency, graph = edges.adjacency, edges.adjacency.graph
@@ -35,9 +41,7 @@ class GATConv(pyg.GATConv):
         source = _score(first, self.att_src, graph.backend)
         target = None if second is None else _score(second, self.att_dst, graph.backend)
         extra = self._edge_scores(edges, edge_attr)
-        on_edges, on_loops = attention(
-            adjacency, source, target, self.negative_slope, self.add_self_loops, *extra
-        )
+        on_edges, on_loops = attention(adjacency, source, target, self.negative_slope, self.add_self_loops, *extra)
         loops = on_loops if self.add_self_loops else None
         if self.training and self.dropout > 0:
             on_edges, loops = edge_dropout(graph, on_edges, loops, self.dropout)
@@ -69,9 +73,7 @@ class GATConv(pyg.GATConv):
         ends = edges.adjacency.graph.edge_index()
         return ends.flip(0) if self.flow == "target_to_source" else ends
 
-    def _coefficients(
-        self, edges: Link, on_edges: Tensor, loops: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _coefficients(self, edges: Link, on_edges: Tensor, loops: Tensor | None) -> tuple[Tensor, Tensor]:
         ends = self._edge_index(edges)
         if loops is None:
             return ends, on_edges
@@ -81,14 +83,8 @@ class GATConv(pyg.GATConv):
 
 def _score(x: Tensor, vector: Tensor, backend: str) -> Tensor:
     """Each head's dot product with its part of `x`, as one product with a block-diagonal matrix."""
-    blocks = (
-        torch.eye(vector.shape[1], dtype=vector.dtype, device=vector.device)[:, :, None] * vector
-    )
-    return (
-        dense(x, blocks.flatten(1), backend=backend)
-        if len(x) >= 8192
-        else F.linear(x, blocks.flatten(1))
-    )
+    blocks = torch.eye(vector.shape[1], dtype=vector.dtype, device=vector.device)[:, :, None] * vector
+    return dense(x, blocks.flatten(1), backend=backend) if len(x) >= 8192 else F.linear(x, blocks.flatten(1))
 
 
 def _attend(adjacency: Adjacency, x: Tensor, loops: Tensor | None) -> Tensor:

@@ -44,9 +44,7 @@ def unless_obstructed(forward: Callable[..., Any]) -> Callable[..., Any]:
             reason = "its graph is a torch_sparse.SparseTensor; torch's sparse tensors work"
         if reason is None:
             return forward(self, *args, **kwargs)
-        warnings.warn(
-            f"{type(self).__name__} runs as stock PyG: {reason}", NotAccelerated, stacklevel=2
-        )
+        warnings.warn(f"{type(self).__name__} runs as stock PyG: {reason}", NotAccelerated, stacklevel=2)
         return type(self).__bases__[0].forward(self, *args, **kwargs)  # type: ignore[attr-defined]
 
     return guarded
@@ -101,9 +99,7 @@ def reducer(graph: Link, aggr: str, by_count: bool) -> Callable[[Tensor], Tensor
     """A sum or a mean. The mean divides by the weights' sum or, as PyG does, `by_count`."""
     if aggr != "mean" or not by_count:
         return functools.partial(graph.adjacency.aggregate, norm="row" if aggr == "mean" else None)
-    return lambda x: (
-        graph.adjacency.aggregate(x) / graph.edge_counts().clamp(min=1)[:, None].to(x.dtype)
-    )
+    return lambda x: graph.adjacency.aggregate(x) / graph.edge_counts().clamp(min=1)[:, None].to(x.dtype)
 
 
 def stock_order(graph: Graph, on_edges: Tensor, on_loops: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,9 +53,7 @@ class GraphCache:
         key, cache = (id(owner), size), weakref.ref(self)
         entry = self._entries.pop(key, None)
         if entry is None or not same_values(entry[1], edge_index):
-            watch = weakref.ref(
-                owner, lambda _: (alive := cache()) and alive._entries.pop(key, None)
-            )
+            watch = weakref.ref(owner, lambda _: (alive := cache()) and alive._entries.pop(key, None))
             entry = watch, edge_index.clone(), Adjacency(Graph(edge_index, size, self.backend))
         self._entries[key] = entry
         if len(self._entries) > _KEPT_GRAPHS:
@@ -106,10 +104,7 @@ def link(layer: Any, edges: Any, weight: Tensor | None, size: tuple[int, int]) -
     if handover is not None and _fits(handover.scene, weight, size):
         handover.reached.append(layer)
         scene = handover.scene
-        adjacency, weighted = (
-            scene.adjacency,
-            weight is not None or (matrix and not scene.unweighted),
-        )
+        adjacency, weighted = (scene.adjacency, weight is not None or (matrix and not scene.unweighted))
     else:
         if isinstance(edges, Graph):
             adjacency = Adjacency(edges)

@@ -11,9 +11,15 @@ from graphadv_kernels import Adjacency, Graph
 
 
 def _forward(
-    self: Any, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None,
-    edge_attr: Tensor | None = None, batch: Tensor | None = None, *rest: Any, **named: Any,
-) -> Tensor:  # fmt: skip
+    self: Any,
+    x: Tensor,
+    edge_index: Any,
+    edge_weight: Tensor | None = None,
+    edge_attr: Tensor | None = None,
+    batch: Tensor | None = None,
+    *rest: Any,
+    **named: Any,
+) -> Tensor:
     stock = type(self).__bases__[0].forward  # type: ignore[attr-defined]
     if edge_weight is None or hasattr(edge_index, "graphadv_handover"):
         return stock(self, x, edge_index, edge_weight, edge_attr, batch, *rest, **named)
@@ -25,9 +31,7 @@ def _forward(
     handover = Handover(Scene(x, edge_index, edge_weight, edge_attr, batch, adjacency, adjacency))
     out = stock(self, x, handover.alias(), edge_weight, edge_attr, batch, *rest, **named)
     if len(handover.reached) < len(self.convs):
-        raise ValueError(
-            f"edge_weight cannot reach every layer of {type(self).__name__} in this call"
-        )
+        raise ValueError(f"edge_weight cannot reach every layer of {type(self).__name__} in this call")
     return out
 
 

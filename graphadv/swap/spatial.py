@@ -6,22 +6,13 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from graphadv.swap.base import (
-    mix_and_project,
-    over_nodes,
-    project,
-    reducer,
-    sides,
-    unless_obstructed,
-)
+from graphadv.swap.base import mix_and_project, over_nodes, project, reducer, sides, unless_obstructed
 from graphadv.swap.graphs import link
 
 
 class SAGEConv(pyg.SAGEConv):
     @unless_obstructed
-    def forward(
-        self, x: Any, edge_index: Any, size: Any = None, *, edge_weight: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Any, edge_index: Any, size: Any = None, *, edge_weight: Tensor | None = None) -> Tensor:
         if self.project:
             x = (x, x) if isinstance(x, Tensor) else x
             x = self.lin(x[0]).relu(), x[1]
@@ -38,23 +29,17 @@ class SAGEConv(pyg.SAGEConv):
 
 class GraphConv(pyg.GraphConv):
     @unless_obstructed
-    def forward(
-        self, x: Any, edge_index: Any, edge_weight: Tensor | None = None, size: Any = None
-    ) -> Tensor:
+    def forward(self, x: Any, edge_index: Any, edge_weight: Tensor | None = None, size: Any = None) -> Tensor:
         sent, root, size = sides(x, edge_index, size)
         graph = link(self, edge_index, edge_weight, size)
         backend = graph.adjacency.graph.backend
-        out = mix_and_project(
-            reducer(graph, self.aggr, graph.weighted), self.lin_rel, sent, backend
-        )
+        out = mix_and_project(reducer(graph, self.aggr, graph.weighted), self.lin_rel, sent, backend)
         return out if root is None else out + project(self.lin_root, root, backend)
 
 
 class GINConv(pyg.GINConv):
     @unless_obstructed
-    def forward(
-        self, x: Any, edge_index: Any, size: Any = None, *, edge_weight: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Any, edge_index: Any, size: Any = None, *, edge_weight: Tensor | None = None) -> Tensor:
         sent, root, size = sides(x, edge_index, size)
         graph = link(self, edge_index, edge_weight, size)
         if root is sent and sent.dim() == 2 and size[0] == size[1] and self.aggr != "mean":

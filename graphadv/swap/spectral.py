@@ -15,9 +15,7 @@ from graphadv_kernels.aggregate.reference import coefficients
 from graphadv_kernels.runtime.backends import sum_dtype
 
 
-def _hop(
-    layer: Any, x: Tensor, edges: Any, weight: Tensor | None
-) -> tuple[Link, Any, Callable[[Tensor], Tensor]]:
+def _hop(layer: Any, x: Tensor, edges: Any, weight: Tensor | None) -> tuple[Link, Any, Callable[[Tensor], Tensor]]:
     """The layer's graph, the loops that `gcn_norm` would add to it, and one propagation."""
     if not isinstance(x, Tensor):
         raise ValueError(f"{type(layer).__name__} does not take bipartite input")
@@ -28,25 +26,15 @@ def _hop(
         # PyG ignores `improved` without weights, and adds a matrix's loops on top of its own.
         loops = 2.0 if getattr(layer, "improved", False) and graph.weighted else 1.0
         if graph.matrix:
-            loops = torch.full(
-                (x.shape[-2],), 1.0 + getattr(layer, "improved", False), device=x.device
-            )
-    return (
-        graph,
-        loops,
-        partial(graph.adjacency.aggregate, norm="sym" if normalize else None, self_loops=loops),
-    )
+            loops = torch.full((x.shape[-2],), 1.0 + getattr(layer, "improved", False), device=x.device)
+    return (graph, loops, partial(graph.adjacency.aggregate, norm="sym" if normalize else None, self_loops=loops))
 
 
 class GCNConv(pyg.GCNConv):
     @unless_obstructed
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         graph, _, hop = _hop(self, x, edge_index, edge_weight)
-        if (
-            isinstance(self.lin, pyg.Linear)
-            and x.layout == torch.strided
-            and x.shape[-1] <= self.out_channels
-        ):
+        if isinstance(self.lin, pyg.Linear) and x.layout == torch.strided and x.shape[-1] <= self.out_channels:
             out = mix_and_project(hop, self.lin, x, graph.adjacency.graph.backend)
         else:
             out = over_nodes(hop, project(self.lin, x, graph.adjacency.graph.backend))
@@ -68,18 +56,10 @@ class SGConv(pyg.SGConv):
 
         inputs = x, adjacency.weight
         fixed = graph.scene is None and not any(t is not None and t.requires_grad for t in inputs)
-        if (
-            not (self.cached and fixed)
-            or torch.compiler.is_compiling()
-            or torch.is_inference_mode_enabled()
-        ):
+        if not (self.cached and fixed) or torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
             return mix_and_project(hops, self.lin, x, adjacency.graph.backend)
         kept = self.graphs.results.get(id(self))
-        if (
-            kept is None
-            or kept[0] is not adjacency.graph
-            or not all(map(same_values, kept[1], inputs))
-        ):
+        if kept is None or kept[0] is not adjacency.graph or not all(map(same_values, kept[1], inputs)):
             copies = [None if t is None else t.clone() for t in inputs]
             kept = self.graphs.results[id(self)] = adjacency.graph, copies, over_nodes(hops, x)
         return self.lin(kept[2])
@@ -95,9 +75,7 @@ class APPNP(pyg.APPNP):
             weight = adjacency.sparse_weight()
             weight = x.new_ones(graph.num_edges, dtype=real) if weight is None else weight.to(real)
             scale = adjacency.scale("sym", loops, real) if self.normalize else None
-            factors = coefficients(
-                graph.incoming, weight, scale, adjacency.loops(loops, real), True
-            )
+            factors = coefficients(graph.incoming, weight, scale, adjacency.loops(loops, real), True)
         for _ in range(self.K):
             if dropping:
                 factors = edge_dropout(graph, *factors, self.dropout)
@@ -109,9 +87,7 @@ class APPNP(pyg.APPNP):
 
 class GCN2Conv(pyg.GCN2Conv):
     @unless_obstructed
-    def forward(
-        self, x: Tensor, x_0: Tensor, edge_index: Any, edge_weight: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, x_0: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         x = _hop(self, x, edge_index, edge_weight)[2](x) * (1 - self.alpha)
         x_0 = self.alpha * x_0[: len(x)]
 

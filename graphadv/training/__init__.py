@@ -28,11 +28,7 @@ def train_fast(data: Any, *, split: Any = None, **settings: Any) -> Result:
     if hasattr(data, "collate_fn") and hasattr(data, "data"):  # a PyG loader of one graph's nodes
         data, settings = data.data, settings | {"loader": data}
     given = Settings.of(settings)
-    with (
-        own_random_state(_device(given.device), given.seed),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
+    with own_random_state(_device(given.device), given.seed), torch.inference_mode(False), torch.enable_grad():
         return prepare(data, split, given).train()
 
 
@@ -48,9 +44,7 @@ def prepare(data: Any, split: Any, given: Settings) -> Run:
 def _device(given: Any) -> torch.device:
     if given is None:
         given = (
-            f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}"
-            if torch.cuda.is_available()
-            else "cpu"
+            f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}" if torch.cuda.is_available() else "cpu"
         )
     try:
         return torch.empty(0, device=given).device
@@ -62,10 +56,7 @@ def _device(given: Any) -> torch.device:
 def own_random_state(device: torch.device, seed: int) -> Iterator[None]:
     """Seeds torch for the block, and gives the caller's state back afterwards."""
     gpu = device.type == "cuda"
-    with (
-        torch.random.fork_rng(devices=[device] if gpu else []),
-        torch.cuda.device(device if gpu else -1),
-    ):
+    with torch.random.fork_rng(devices=[device] if gpu else []), torch.cuda.device(device if gpu else -1):
         torch.default_generator.manual_seed(seed)
         if gpu:
             torch.cuda.manual_seed(seed)
@@ -74,9 +65,5 @@ def own_random_state(device: torch.device, seed: int) -> Iterator[None]:
 
 _own = list(inspect.signature(train_fast).parameters.values())[:-1]
 train_fast.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    _own
-    + [
-        inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default)
-        for f in fields(Settings)
-    ]
+    _own + [inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default) for f in fields(Settings)]
 )

@@ -46,11 +46,7 @@ class Checkpoint:
             return ValueError(str(error))
         for name, value in self.identity.items():
             if (stored := found["identity"].get(name, value)) != value:
-                detail = (
-                    f"other {name}"
-                    if name in ("data", "architecture")
-                    else f"{name}={stored!r}, not {value!r}"
-                )
+                detail = f"other {name}" if name in ("data", "architecture") else f"{name}={stored!r}, not {value!r}"
                 return ValueError(f"checkpoint {self.path} is from a run with {detail}")
         return found
 
@@ -83,5 +79,5 @@ def _digest(tensors: list[Tensor]) -> str:
         digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
         sparse = None if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce()
         for part in (tensor,) if sparse is None else (sparse.indices(), sparse.values()):
-            digest.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

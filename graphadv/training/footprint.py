@@ -35,22 +35,11 @@ class Size:
     @classmethod
     def of(cls, problem: Problem, settings: Settings) -> "Size":
         x, edges = problem.x, problem.edge_index.shape[1] * (2 if settings.undirected else 1)
-        features = (
-            settings.hidden * 4 if x is None else x.shape[1]
-        )  # an embedding, with Adam's state
-        if (
-            x is not None
-            and isinstance(settings.model, str)
-            and not settings.moves_features
-            and is_sparse(x)
-        ):
+        features = settings.hidden * 4 if x is None else x.shape[1]  # an embedding, with Adam's state
+        if x is not None and isinstance(settings.model, str) and not settings.moves_features and is_sparse(x):
             filled = x.count_nonzero() if x.layout == torch.strided else x._nnz()
             features = math.ceil(12 * int(filled) / max(len(x), 1))
-        outputs = (
-            problem.task.outputs
-            if problem.task and settings.loss != "contrastive"
-            else settings.hidden
-        )
+        outputs = problem.task.outputs if problem.task and settings.loss != "contrastive" else settings.hidden
         return cls(problem.nodes, edges, features, outputs)
 
 
@@ -58,11 +47,7 @@ def _shape(settings: Settings) -> tuple[str, int, int]:
     """The kind of model, its width and its depth. The user's own is taken for a GCN of its size."""
     if isinstance(settings.model, str):
         return settings.model, settings.hidden, settings.layers or 2
-    widths = [
-        len(p)
-        for p in settings.model.parameters()
-        if not torch.nn.parameter.is_lazy(p) and p.dim() == 1
-    ]
+    widths = [len(p) for p in settings.model.parameters() if not torch.nn.parameter.is_lazy(p) and p.dim() == 1]
     layers = sum(hasattr(module, "message") for module in settings.model.modules())
     return "own", max(widths, default=settings.hidden), max(layers, 1)
 
@@ -75,25 +60,18 @@ def training_bytes(size: Size, settings: Settings) -> float:
     drawn = e * settings.candidates if settings.candidates != "all" else 0
     slots = e + drawn if settings.moves_edges else 0
 
-    kept = 12 * e + n * (
-        size.features * item + 40
-    )  # the sorted graph, the features, labels and ids
+    kept = 12 * e + n * (size.features * item + 40)  # the sorted graph, the features, labels and ids
     sorting = 46 * e + n * size.features * 4
     # Perturbed weights, their gradient, its parts, and with candidates the merged graph.
     on_edges = slots * (16 + (12 if drawn else 0))
     on_edges += {"gated": 12 * (slots + e), "gat": 96 * (slots + e)}.get(model, 0)
+    values: float
     if hops:
-        values = (
-            hidden * (layers + 1)
-            + size.outputs * ((HOPS + 1) * passes + 5)
-            + SKETCH * (model == "gated")
-        )
+        values = hidden * (layers + 1) + size.outputs * ((HOPS + 1) * passes + 5) + SKETCH * (model == "gated")
     else:
         per_layer = {"gin": 3, "own": 4, "sage": 2.5}.get(model, 1.5) + bool(settings.batch_norm)
         values = (
-            hidden * (per_layer * (layers - 1) * passes + 2)
-            + min(size.features, hidden) * passes
-            + 4 * size.outputs
+            hidden * (per_layer * (layers - 1) * passes + 2) + min(size.features, hidden) * passes + 4 * size.outputs
         )
     values += 8 * size.features * settings.moves_features
     values += 4 * 1024 * (settings.loss == "contrastive")
@@ -103,19 +81,13 @@ def training_bytes(size: Size, settings: Settings) -> float:
 def evaluation_bytes(size: Size, settings: Settings) -> float:
     """A pass over the whole graph without gradients, and the sorted graph that sampling draws from."""
     hidden = max(_shape(settings)[1], size.outputs)
-    return _FIXED + max(
-        46 * size.edges, 36 * size.edges + 4 * size.nodes * (2 * hidden + 2 * size.outputs + SKETCH)
-    )
+    return _FIXED + max(46 * size.edges, 36 * size.edges + 4 * size.nodes * (2 * hidden + 2 * size.outputs + SKETCH))
 
 
 def block_size(size: Size, settings: Settings, seeds: int) -> Size:
     fanout = min(settings.fanout, size.edges / max(size.nodes, 1))
     drawn = seeds * sum(fanout**hop for hop in range(1, _shape(settings)[2] + 1))
-    return replace(
-        size,
-        nodes=int(min(seeds + drawn, size.nodes)),
-        edges=int(min(2 * drawn, size.edges + size.nodes)),
-    )
+    return replace(size, nodes=int(min(seeds + drawn, size.nodes)), edges=int(min(2 * drawn, size.edges + size.nodes)))
 
 
 def evaluation_fits(problem: Problem, settings: Settings) -> bool:
@@ -165,8 +137,6 @@ def _check_pairs(problem: Problem, settings: Settings) -> None:
     if settings.candidates == "all" and settings.moves_edges:
         check_all_pairs(problem.nodes, True, settings, settings.device)  # at once, before any sort
         graph, weight = Graph(problem.edge_index, problem.nodes), problem.edge_weight
-        weight = (
-            torch.ones(graph.num_edges, device=graph.device) if weight is None else weight.float()
-        )
+        weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight.float()
         symmetric = settings.undirected or canonical(graph, weight)[0].symmetric
         check_all_pairs(problem.nodes, symmetric, settings, settings.device)

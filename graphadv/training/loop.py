@@ -22,12 +22,7 @@ from graphadv_kernels.runtime.noise import noise_key
 
 class Run:
     def __init__(self, feed: Feed) -> None:
-        self.feed, self.network, self.settings, self.ranks = (
-            feed,
-            feed.network,
-            feed.settings,
-            feed.ranks,
-        )
+        self.feed, self.network, self.settings, self.ranks = (feed, feed.network, feed.settings, feed.ranks)
         assert self.settings.epochs is not None and self.settings.warmup is not None
         self.epochs, self.warmup = self.settings.epochs, self.settings.warmup
         self.scorer = Scorer(feed)
@@ -48,9 +43,7 @@ class Run:
                 for epoch in range(len(self.history), self.epochs):
                     record = self.epoch(epoch)
                     checkpoint.save(last=epoch == self.epochs - 1)
-                    bar.set_postfix(
-                        {k: f"{v:.4f}" for k, v in record.items() if k != "epoch"}, refresh=False
-                    )
+                    bar.set_postfix({k: f"{v:.4f}" for k, v in record.items() if k != "epoch"}, refresh=False)
                     bar.update()
                     if self.settings.callback is not None and self.ranks.rank == 0:
                         self.settings.callback(dict(record))
@@ -58,10 +51,7 @@ class Run:
                 if self.best is None or self.ranks.size > 1:
                     raise
                 interrupted = True
-                warnings.warn(
-                    f"interrupted after {len(self.history)} epochs; keeping the best so far",
-                    stacklevel=3,
-                )
+                warnings.warn(f"interrupted after {len(self.history)} epochs; keeping the best so far", stacklevel=3)
         return self._result(interrupted)
 
     def epoch(self, epoch: int) -> dict[str, float]:
@@ -72,26 +62,20 @@ class Run:
         batches = self.feed.batches(self._seed(epoch))
         losses = [self.update(batch, warming_up=epoch < self.warmup) for batch in batches]
         if not losses:
-            raise ValueError(
-                f"loader gave no batch in epoch {epoch}; it must be iterable again and again"
-            )
+            raise ValueError(f"loader gave no batch in epoch {epoch}; it must be iterable again and again")
         loss = float(self.ranks.total(torch.stack(losses).mean())) / self.ranks.size
         if not math.isfinite(loss):
             raise FloatingPointError(f"the loss is {loss} in epoch {epoch}: {self._cause(epoch)}")
         with self.feed.mixed():
             record = {"epoch": epoch, "loss": loss} | self.ranks.first(self.scorer.validate)
         if not math.isfinite(record.get("valid_loss", 0)):
-            raise FloatingPointError(
-                f"the validation loss is not finite in epoch {epoch}: {self._cause(epoch + 1)}"
-            )
+            raise FloatingPointError(f"the validation loss is not finite in epoch {epoch}: {self._cause(epoch + 1)}")
         self._keep(record)
         return record
 
     def update(self, batch: Batch, warming_up: bool) -> Tensor:
         """θ ← Optimizer(∇ [ℓ(F(G), y) + λ · ℓ(F(G), F(G′))]), with G′ from the adversary."""
-        self.adversary.settings = (
-            self.settings if batch.eps is None else replace(self.settings, eps=batch.eps)
-        )
+        self.adversary.settings = self.settings if batch.eps is None else replace(self.settings, eps=batch.eps)
         task_loss, share = self.scorer.loss_of(batch)
 
         def gradients() -> Tensor:
@@ -145,11 +129,7 @@ class Run:
         broken = [name for name, p in self.network.named_parameters() if not p.isfinite().all()]
         if updates == 0:
             return "the untrained model's output or loss overflowed; check the model, or scale x and y down"
-        what = (
-            f"parameter {broken[0]!r} is no longer finite"
-            if broken
-            else "the model's output overflowed"
-        )
+        what = f"parameter {broken[0]!r} is no longer finite" if broken else "the model's output overflowed"
         return f"{what}; lower lr={self.settings.lr}, or scale x down"
 
     def _result(self, interrupted: bool) -> Result:
@@ -160,6 +140,11 @@ class Run:
         self.network.eval()
         metrics = self.scorer.final()
         return Result(
-            self.network, metrics, self.settings.metric, best["epoch"], self.history,
-            self.settings.describe(), interrupted,
-        )  # fmt: skip
+            self.network,
+            metrics,
+            self.settings.metric,
+            best["epoch"],
+            self.history,
+            self.settings.describe(),
+            interrupted,
+        )

@@ -26,15 +26,11 @@ class Scorer:
             if feed.settings.task == "regression" and isinstance(self.network, BuiltIn):
                 self.targets = (self.y - self.network.center) / self.network.spread
         if self.supervised and not len(feed.labelled["valid"]):
-            warnings.warn(
-                "the data has no validation labels, so the last epoch is kept", stacklevel=2
-            )
+            warnings.warn("the data has no validation labels, so the last epoch is kept", stacklevel=2)
 
     def check_output(self, out: Tensor, scene: Scene) -> None:
         if self.supervised and self.task is not None:
-            self.task.check_output(
-                out, len(scene.x) if scene.batch is None else int(scene.batch.max()) + 1
-            )
+            self.task.check_output(out, len(scene.x) if scene.batch is None else int(scene.batch.max()) + 1)
 
     def loss_of(self, batch: Batch) -> tuple[Callable[[Tensor], Tensor], Tensor | float]:
         """The loss as a function of the output, and the factor that weights this rank's part.
@@ -46,9 +42,7 @@ class Scorer:
         share: Tensor | float = 1.0
         if ranks.size > 1:
             known = len(batch.ids) if y is None else int((~y.isnan()).sum())
-            count = torch.tensor(
-                float(known * batch.counts), dtype=self.network.dtype, device=self.feed.device
-            )
+            count = torch.tensor(float(known * batch.counts), dtype=self.network.dtype, device=self.feed.device)
             share = count * ranks.size / ranks.total(count.clone())
         if y is None or task is None:
             return lambda out: out[:0].sum(), share
@@ -59,18 +53,13 @@ class Scorer:
         if not self.supervised or self.task is None or not len(ids):
             return {}
         out = widened(self.feed.outputs(ids, final=False))
-        return {
-            "valid": self._score(out, ids),
-            "valid_loss": float(self.task.loss(out, pick(self.targets, ids))),
-        }
+        return {"valid": self._score(out, ids), "valid_loss": float(self.task.loss(out, pick(self.targets, ids)))}
 
     def rank(self, record: dict[str, float]) -> list[float]:
         """Higher is better: the metric, then the loss. Without validation, the later epoch."""
         if "valid" not in record:
             return [record["epoch"]]
-        score = (
-            -record["valid"] if self.feed.settings.metric in LOWER_IS_BETTER else record["valid"]
-        )
+        score = -record["valid"] if self.feed.settings.metric in LOWER_IS_BETTER else record["valid"]
         return [-math.inf if math.isnan(score) else score, -record["valid_loss"]]
 
     def final(self) -> dict[str, float]:
@@ -104,9 +93,7 @@ class Scorer:
 
         def fitted(decay: float) -> nn.Linear:
             probe = nn.Linear(x.shape[1], task.outputs, device=x.device, dtype=x.dtype)
-            optimizer = torch.optim.LBFGS(
-                probe.parameters(), max_iter=100, line_search_fn="strong_wolfe"
-            )
+            optimizer = torch.optim.LBFGS(probe.parameters(), max_iter=100, line_search_fn="strong_wolfe")
 
             def loss() -> Tensor:
                 optimizer.zero_grad()
@@ -116,14 +103,12 @@ class Scorer:
 
             optimizer.step(loss)
             probe.requires_grad_(False).zero_grad()
-            probe.weight /= size
-            probe.bias -= probe.weight @ mean
+            probe.weight.div_(size)
+            probe.bias.sub_(probe.weight @ mean)
             return probe
 
         def rank(probe: nn.Linear) -> list[float]:
             self.network.probe = probe
-            return self.rank(
-                {"valid": self._score(embeddings[check], parts[check]), "valid_loss": 0}
-            )
+            return self.rank({"valid": self._score(embeddings[check], parts[check]), "valid_loss": 0})
 
         self.network.probe = max(map(fitted, _PROBE_DECAY), key=rank)

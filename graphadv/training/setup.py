@@ -23,44 +23,25 @@ from graphadv.training.footprint import choose_batch_size
 from graphadv_kernels import Graph
 from graphadv_kernels.runtime.backends import resolve_backend
 
-_FOR_NODES = {
-    "hidden": 64,
-    "layers": 2,
-    "dropout": 0.5,
-    "batch_norm": False,
-    "epochs": 200,
-    "schedule": "constant",
-}
-_FOR_GRAPHS = {
-    "hidden": 32,
-    "layers": 4,
-    "dropout": 0.0,
-    "batch_norm": True,
-    "epochs": 60,
-    "schedule": "cosine",
-}
+_FOR_NODES = {"hidden": 64, "layers": 2, "dropout": 0.5, "batch_norm": False, "epochs": 200, "schedule": "constant"}
+_FOR_GRAPHS = {"hidden": 32, "layers": 4, "dropout": 0.0, "batch_norm": True, "epochs": 60, "schedule": "cosine"}
 _BF16_FROM = 1 << 22  # nodes × hidden; below this, activations stay in the cache in any type
+_CANDIDATES_OF_A_NODE = 16
 _MAX_CATEGORIES = 4096
 _GATE_SAMPLE = 4096  # nodes
 
 
 def resolve(given: Settings, problem: Problem, device: torch.device, ranks: Ranks) -> Settings:
     """The settings with no None or "auto" left that the data decides."""
-    defaults: dict[str, Any] = {
-        "weight_decay": 0.0,
-        "lam": 1.0 if given.loss == "contrastive" else 0.3,
-    }
+    defaults: dict[str, Any] = {"weight_decay": 0.0, "lam": 1.0 if given.loss == "contrastive" else 0.3}
     if not problem.graph_level and given.loss != "contrastive":
         # With labels on under a twentieth of the nodes, the model's own guesses would outvote them.
         labels, enough = len(problem.labelled("train")), problem.nodes / 20
-        defaults = {
-            "weight_decay": min(1 / max(labels, enough, 1), 5e-3),
-            "lam": min(max(labels / enough, 0.3), 1.0),
-        }
+        defaults = {"weight_decay": min(1 / max(labels, enough, 1), 5e-3), "lam": min(max(labels / enough, 0.3), 1.0)}
+    edges = max(problem.edge_index.shape[1] * (1 + given.undirected), 1)
+    defaults["candidates"] = min(_CANDIDATES_OF_A_NODE * problem.nodes / edges, 1.0)
     defaults |= _FOR_GRAPHS if problem.graph_level else _FOR_NODES
-    defaults["warmup"] = (
-        0 if given.loss == "contrastive" else (given.epochs or defaults["epochs"]) // 4
-    )
+    defaults["warmup"] = 0 if given.loss == "contrastive" else (given.epochs or defaults["epochs"]) // 4
     if problem.task is not None:
         defaults |= {"task": problem.task.kind, "metric": problem.task.metric}
     chosen = {name: value for name, value in defaults.items() if getattr(given, name) is None}
@@ -83,19 +64,11 @@ def _default_model(given: Settings, problem: Problem) -> str:
 
 def _check(settings: Settings, problem: Problem, ranks: Ranks) -> None:
     if settings.model == "gated" and (problem.x is None or problem.graph_level):
-        raise ValueError(
-            "model='gated' is for one graph whose nodes have features x; use model='gpr'"
-        )
+        raise ValueError("model='gated' is for one graph whose nodes have features x; use model='gpr'")
     if settings.candidates == "all" and settings.model in ("gat", "gated"):
-        raise ValueError(
-            f"candidates='all' cannot serve model={settings.model!r}, which rescales each edge"
-        )
-    if settings.loader is not None and (
-        problem.graph_level or settings.inductive or ranks.size > 1
-    ):
-        raise ValueError(
-            "loader is for the nodes of one graph, in one process, without inductive=True"
-        )
+        raise ValueError(f"candidates='all' cannot serve model={settings.model!r}, which rescales each edge")
+    if settings.loader is not None and (problem.graph_level or settings.inductive or ranks.size > 1):
+        raise ValueError("loader is for the nodes of one graph, in one process, without inductive=True")
     if isinstance(settings.eps, Tensor):
         check_finite("eps", settings.eps, least=0)
         if settings.eps.shape != problem.edge_index.shape[1:]:
@@ -104,9 +77,7 @@ def _check(settings: Settings, problem: Problem, ranks: Ranks) -> None:
                 f"eps must have one value for each of {edges} edges, not shape {tuple(settings.eps.shape)}"
             )
         if settings.undirected:
-            raise ValueError(
-                "eps for each edge needs the reverse edges in the data, not undirected=True"
-            )
+            raise ValueError("eps for each edge needs the reverse edges in the data, not undirected=True")
     if settings.inductive and not problem.graph_level:
         Graph(problem.edge_index, problem.nodes)  # names a bad id before it is used as an index
 
@@ -123,34 +94,17 @@ def _precision(settings: Settings, problem: Problem) -> str:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     large = not problem.graph_level and problem.nodes * settings.hidden >= _BF16_FROM
     # Against an unsharpened target, the whole signal is the perturbation's effect, which rounding hides.
-    sharpened = (
-        settings.temperature < 1
-        and settings.task != "regression"
-        and settings.loss != "contrastive"
-    )
+    sharpened = settings.temperature < 1 and settings.task != "regression" and settings.loss != "contrastive"
     fine = sharpened or settings.lam == 0
-    return (
-        "bf16"
-        if native and large and fine and not double and isinstance(settings.model, str)
-        else "full"
-    )
+    return "bf16" if native and large and fine and not double and isinstance(settings.model, str) else "full"
 
 
 def _dtype(problem: Problem) -> torch.dtype:
-    return (
-        torch.float64
-        if problem.x is not None and problem.x.dtype == torch.float64
-        else torch.float32
-    )
+    return torch.float64 if problem.x is not None and problem.x.dtype == torch.float64 else torch.float32
 
 
 def _categories(name: str, codes: Tensor | None) -> list[int] | None:
-    if (
-        codes is None
-        or codes.is_floating_point()
-        or codes.dtype == torch.bool
-        or codes.numel() == 0
-    ):
+    if codes is None or codes.is_floating_point() or codes.dtype == torch.bool or codes.numel() == 0:
         return None
     check_finite(name, codes, least=0)
     sizes = (codes.reshape(len(codes), -1).amax(0).long() + 1).tolist()
@@ -164,11 +118,7 @@ def _categories(name: str, codes: Tensor | None) -> list[int] | None:
 
 def make_network(problem: Problem, settings: Settings) -> Network:
     if not isinstance(settings.model, str):
-        return (
-            Hosted(settings.model, settings.undirected, settings.backend)
-            .to(settings.device)
-            .train()
-        )
+        return Hosted(settings.model, settings.undirected, settings.backend).to(settings.device).train()
     graphs, x, contrastive = problem.graph_level, problem.x, settings.loss == "contrastive"
     outputs = 0 if problem.task is None else problem.task.outputs
     attr = problem.edge_attr if graphs and settings.model not in ("mlp", "gpr", "gated") else None
@@ -224,9 +174,7 @@ def make_feed(problem: Problem, network: Network, settings: Settings, ranks: Ran
 def make_optimizer(network: Network, settings: Settings) -> torch.optim.Optimizer:
     factory = settings.optimizer
     if isinstance(factory, str):
-        known = {
-            name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)
-        }
+        known = {name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
         if (factory := known.get(factory.lower())) is None:
             raise ValueError(f"optimizer {settings.optimizer!r} is not in torch.optim")
     learning = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -235,19 +183,7 @@ def make_optimizer(network: Network, settings: Settings) -> torch.optim.Optimize
     if factory is torch.optim.LBFGS:  # it has neither groups nor weight decay
         return factory(learning, lr=settings.lr)
     spared = set(network.undecayed()) if isinstance(network, BuiltIn) else set()
-    groups: list[Any] = [
-        {"params": [parameter for parameter in learning if parameter not in spared]}
-    ]
-    groups += (
-        [{"params": [p for p in learning if p in spared], "weight_decay": 0.0}] if spared else []
-    )
-    fused = factory in (torch.optim.Adam, torch.optim.AdamW) and settings.device.type in (
-        "cpu",
-        "cuda",
-    )
-    return factory(
-        groups,
-        lr=settings.lr,
-        weight_decay=settings.weight_decay,
-        **({"fused": True} if fused else {}),
-    )
+    groups: list[Any] = [{"params": [parameter for parameter in learning if parameter not in spared]}]
+    groups += [{"params": [p for p in learning if p in spared], "weight_decay": 0.0}] if spared else []
+    fused = factory in (torch.optim.Adam, torch.optim.AdamW) and settings.device.type in ("cpu", "cuda")
+    return factory(groups, lr=settings.lr, weight_decay=settings.weight_decay, **({"fused": True} if fused else {}))

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric.data import Batch
 from torch_geometric.utils import coalesce
 
@@ -39,27 +40,19 @@ def worst_case(model, x, edges, weight=None, batch=None, **settings):
 
 def matrix(scene):
     """Targets by sources, whatever holds the weights."""
-    return scene.adjacency.aggregate(
-        torch.eye(len(scene.x), dtype=torch.float64, device=scene.x.device)
-    ).cpu()
+    return scene.adjacency.aggregate(torch.eye(len(scene.x), dtype=torch.float64, device=scene.x.device)).cpu()
 
 
 def dense_of(edges, weight=None, nodes=40):
     weight = torch.ones(edges.shape[1]).double() if weight is None else weight
-    return (
-        torch.zeros(nodes, nodes).double().index_put_((edges[1], edges[0]), weight, accumulate=True)
-    )
+    return torch.zeros(nodes, nodes).double().index_put_((edges[1], edges[0]), weight, accumulate=True)
 
 
 def dense_gcn(model, x, adjacency):
     adjacency = adjacency + torch.eye(len(x))
     scale = adjacency.sum(1).rsqrt()
     adjacency, (first, second) = scale[:, None] * adjacency * scale, model.layers
-    return F.linear(
-        adjacency @ F.linear(adjacency @ x, first.weight, first.bias).relu(),
-        second.weight,
-        second.bias,
-    )
+    return F.linear(adjacency @ F.linear(adjacency @ x, first.weight, first.bias).relu(), second.weight, second.bias)
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -81,9 +74,7 @@ def test_every_pair_equals_a_dense_transcription_of_algorithm_1(target, symmetri
 
     for _ in range(4):
         (grad,) = torch.autograd.grad(loss(weight.requires_grad_()), weight, retain_graph=True)
-        weight = (
-            weight.detach() + 0.375 * eps * (grad + grad.t() if symmetric else grad).sign()
-        ).clamp(low, high)
+        weight = (weight.detach() + 0.375 * eps * (grad + grad.t() if symmetric else grad).sign()).clamp(low, high)
     expected = loss(weight)
 
     ours = network(backend=target.backend).to(target.device)
@@ -99,10 +90,7 @@ def test_every_pair_equals_a_dense_transcription_of_algorithm_1(target, symmetri
 
 
 def test_every_pair_shrinks_its_eps_and_refuses_what_cannot_fit():
-    absent = (
-        matrix(worst_case(network(), X, EDGES, candidates="all", eps=0.5)[0])
-        * (dense_of(EDGES) == 0)
-    ).sum()
+    absent = (matrix(worst_case(network(), X, EDGES, candidates="all", eps=0.5)[0]) * (dense_of(EDGES) == 0)).sum()
     assert 0 < absent <= 0.5 * EDGES.shape[1]
     huge = planted_graph(1_000_000, degree=0.01, features=1)
     with pytest.raises(ValueError, match=r"931\.32 GiB.*candidates=1\.0"):
@@ -115,15 +103,9 @@ def test_every_pair_shrinks_its_eps_and_refuses_what_cannot_fit():
     "settings", [{}, {"steps": 5}, {"attack": "noise"}, {"candidates": "all"}, {"attack": "gumbel"}]
 )
 def test_perturbations_are_symmetric_bounded_and_within_each_graph(settings):
-    batch = Batch.from_data_list(
-        [planted_graph(n, features=7, classes=3, seed=n) for n in (9, 14, 17)]
-    )
+    batch = Batch.from_data_list([planted_graph(n, features=7, classes=3, seed=n) for n in (9, 14, 17)])
     edges = coalesce(batch.edge_index)
-    found = matrix(
-        worst_case(
-            network(), batch.x.double(), edges, batch=batch.batch, **settings | {"eps": 0.3}
-        )[0]
-    )
+    found = matrix(worst_case(network(), batch.x.double(), edges, batch=batch.batch, **settings | {"eps": 0.3})[0])
     change = found - dense_of(edges)
     assert torch.equal(found, found.t())
     assert 0 <= found.min() <= found.max() <= 1
@@ -148,29 +130,21 @@ def test_weighted_edges_may_pass_1_and_never_go_below_0(target):
 @pytest.mark.parametrize("model", ["gcn", "sage", "gat", "gpr"])
 def test_edges_driven_to_zero_give_no_nan(target, model):
     model = network(model, target.backend).to(target.device)
-    loss = graphadv.Adversary(model, eps=1.0, steps=3, candidates=0)(
-        X.to(target.device), EDGES.to(target.device)
-    )
-    assert all(
-        t.isfinite().all() for t in (loss, *torch.autograd.grad(loss, list(model.parameters())))
-    )
+    loss = graphadv.Adversary(model, eps=1.0, steps=3, candidates=0)(X.to(target.device), EDGES.to(target.device))
+    assert all(t.isfinite().all() for t in (loss, *torch.autograd.grad(loss, list(model.parameters()))))
 
 
 def test_eps_for_each_edge_is_in_the_callers_order():
     edges = coalesce(random_edges(40, 150))
     edges = edges[:, torch.randperm(edges.shape[1])]
     eps = torch.rand(edges.shape[1]).double() * (torch.arange(edges.shape[1]) % 2)
-    found = matrix(
-        worst_case(network(), X, edges, eps=eps, attack="noise", cap=False, candidate_eps=0)[0]
-    )
+    found = matrix(worst_case(network(), X, edges, eps=eps, attack="noise", cap=False, candidate_eps=0)[0])
     assert_close((found - dense_of(edges)).abs(), dense_of(edges, eps))
 
 
 def test_degree_bounds_follow_their_rule():
     found = matrix(
-        worst_case(
-            network(), X, EDGES, eps=0.2, bounds="degree", attack="noise", cap=False, candidates=0
-        )[0]
+        worst_case(network(), X, EDGES, eps=0.2, bounds="degree", attack="noise", cap=False, candidates=0)[0]
     )
     share = (2 * EDGES[0].bincount().double())[EDGES].amin(0).log1p()
     assert_close((found - dense_of(EDGES)).abs(), dense_of(EDGES, 0.2 * share / share.mean()))
@@ -178,9 +152,7 @@ def test_degree_bounds_follow_their_rule():
 
 @pytest.mark.parametrize("loss", ["kl", "l2", "contrastive"])
 def test_ascent_beats_noise(loss):
-    sign, noise = (
-        worst_case(network(), X, EDGES, loss=loss, attack=a, steps=3)[1] for a in ("sign", "noise")
-    )
+    sign, noise = (worst_case(network(), X, EDGES, loss=loss, attack=a, steps=3)[1] for a in ("sign", "noise"))
     assert sign > noise
 
 
@@ -197,27 +169,16 @@ def test_gumbel_flips_whole_edges_within_its_budget_and_beats_chance():
 
 
 def test_features_and_structure_share_one_gradient():
-    model, settings = (
-        network(),
-        {"perturb": "both", "feature_eps": 0.1, "eps": 0.3, "candidates": 0},
-    )
+    model, settings = (network(), {"perturb": "both", "feature_eps": 0.1, "eps": 0.3, "candidates": 0})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(AdversarySettings, "inner_steps", 0)
         start = worst_case(model, X, EDGES, **settings)[0]
-    shift, weight, clean = (
-        start.shift.requires_grad_(),
-        matrix(start).requires_grad_(),
-        dense_of(EDGES),
-    )
-    loss = F.cross_entropy(
-        dense_gcn(model, X + shift, weight), (2 * dense_gcn(model, X, clean)).softmax(1).detach()
-    )
+    shift, weight, clean = (start.shift.requires_grad_(), matrix(start).requires_grad_(), dense_of(EDGES))
+    loss = F.cross_entropy(dense_gcn(model, X + shift, weight), (2 * dense_gcn(model, X, clean)).softmax(1).detach())
     by_features, by_edges = torch.autograd.grad(loss, (shift, weight))
     found = worst_case(model, X, EDGES, **settings)[0]
     assert_close(found.shift, (shift + 0.1 * by_features.sign()).clamp(-0.1, 0.1))
-    assert_close(
-        matrix(found), (weight + 0.3 * (by_edges + by_edges.t()).sign()).clamp(0.7, 1) * clean
-    )
+    assert_close(matrix(found), (weight + 0.3 * (by_edges + by_edges.t()).sign()).clamp(0.7, 1) * clean)
 
 
 def test_flag_is_as_published():
@@ -228,12 +189,7 @@ def test_flag_is_as_published():
     generator = torch.Generator().manual_seed(noise_key(noise_key(0, 1), 1))
     shift = torch.empty_like(X).uniform_(-1, 1, generator=generator) * size
     for _ in range(3):
-        (
-            F.cross_entropy(
-                dense_gcn(reference, X + shift.requires_grad_(), dense_of(EDGES)), DATA.y
-            )
-            / 3
-        ).backward()
+        (F.cross_entropy(dense_gcn(reference, X + shift.requires_grad_(), dense_of(EDGES)), DATA.y) / 3).backward()
         shift = shift.detach() + size * shift.grad.sign()
     assert_all_close(*([p.grad for p in m.parameters()] for m in (model, reference)))
 
@@ -255,9 +211,7 @@ def test_losses_match_their_formulas():
 
 def test_contrastive_memory_is_linear():
     largest = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: (largest.append(t.numel()), t)[1], lambda t: t
-    ):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (largest.append(t.numel()), t)[1], lambda t: t):
         clean = torch.randn(8000, 4, requires_grad=True)
         Distance(clean, AdversarySettings(loss="contrastive"), "cpu", 0)(clean + 1)
     assert max(largest) <= 8000 * 1024
@@ -273,30 +227,21 @@ def test_the_model_is_left_as_it_was():
     assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
     assert modes == [m.training for m in model.modules()]
     loss.backward()
-    assert [p.grad is None for p in model.parameters()] == [
-        p is model.convs[0].bias for p in model.parameters()
-    ]
+    assert [p.grad is None for p in model.parameters()] == [p is model.convs[0].bias for p in model.parameters()]
 
 
 def test_a_changed_graph_is_noticed_and_checked():
     adversary, weight = graphadv.Adversary(network()), torch.ones(EDGES.shape[1])
     adversary(X, EDGES, weight)
     weight.numpy()[3] = -1
-    with pytest.raises(
-        ValueError, match=r"edge_weight must be finite and at least 0, but has -1.0 at \[3\]"
-    ):
+    with pytest.raises(ValueError, match=r"edge_weight must be finite and at least 0, but has -1.0 at \[3\]"):
         adversary(X, EDGES, weight)
 
 
 def test_memory_is_flat_over_300_steps(target):
     model, counts = network(backend=target.backend).to(target.device), []
-    adversary = graphadv.Adversary(
-        model, steps=300 if target.backend != "triton" or target.device != "cpu" else 12
-    )
-    scene, steps = (
-        adversary._scene(X.to(target.device), EDGES.to(target.device), None),
-        iter(range(300)),
-    )
+    adversary = graphadv.Adversary(model, steps=300 if target.backend != "triton" or target.device != "cpu" else 12)
+    scene, steps = (adversary._scene(X.to(target.device), EDGES.to(target.device), None), iter(range(300)))
 
     def objective(out):
         if next(steps) in (5, adversary.settings.steps - 1):
@@ -306,3 +251,23 @@ def test_memory_is_flat_over_300_steps(target):
 
     adversary.maximise(scene, objective, 0)
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("model", ["gcn", "gated", "gat"])
+def test_the_triton_inner_loop_never_waits_for_the_device(model):
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+            sized = "output_size" in (kwargs or {}) or operation is torch.ops.aten.index.Tensor
+            assert sized or not waits, operation
+            seen.append(operation)
+            return operation(*args, **(kwargs or {}))
+
+    adversary, seen = graphadv.Adversary(network(model, "triton").to(device), steps=2), []
+    scene = adversary._scene(X.to(device), EDGES.to(device), None)
+    with Watch():
+        adversary.consistency(adversary.attack(scene), scene).backward()
+    assert seen

@@ -19,9 +19,7 @@ GRAPHS = {
     "undirected": DATA,
     "directed": changed(DATA, edge_index=HALF),
     "weighted": changed(DATA, edge_weight=0.5 + DATA.edge_index.sum(0) % 3),
-    "repeats and loops": changed(
-        DATA, edge_index=torch.cat([HALF, HALF[:, :50], HALF[:1, :9].expand(2, -1)], 1)
-    ),
+    "repeats and loops": changed(DATA, edge_index=torch.cat([HALF, HALF[:, :50], HALF[:1, :9].expand(2, -1)], 1)),
 }
 
 
@@ -38,9 +36,7 @@ def matrix(edge_index, weight=None):
 @pytest.mark.parametrize("attack", ["random", "dice", "prbcd", "grbcd"])
 def test_attacks_flip_whole_edges_within_the_budget(model, name, attack, monkeypatch):
     data, seen, score = GRAPHS[name], [], _Target.score
-    monkeypatch.setattr(
-        _Target, "score", lambda self, *graph: (seen.append(graph), score(self, *graph))[1]
-    )
+    monkeypatch.setattr(_Target, "score", lambda self, *graph: (seen.append(graph), score(self, *graph))[1])
     report = graphadv.evaluate(model, data, [attack], [0.25], attack_options=QUICK)
     before, after = matrix(data.edge_index, data.edge_weight), matrix(*seen[-1])
     differs, directions = before != after, 2 if name in ("undirected", "weighted") else 1
@@ -81,9 +77,7 @@ def test_supplied_graphs_in_any_form(model, tmp_path):
     }
     report = graphadv.evaluate(model, DATA, [], graphs=graphs)
     right = (model(DATA.x, edges).argmax(1) == DATA.y)[DATA.test_mask].double().mean().item()
-    assert [(row["flips"], row["accuracy"]) for row in report.rows[1:]] == [
-        (40, pytest.approx(right))
-    ] * 4
+    assert [(row["flips"], row["accuracy"]) for row in report.rows[1:]] == [(40, pytest.approx(right))] * 4
     assert f"{right:.3f}" in str(report).splitlines()[-1]
     assert len(report.plot(tmp_path / "plot.png").axes[0].lines) == 4
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -112,9 +106,13 @@ def test_a_model_that_hides_its_gradient_does_not_look_robust():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"attacks": ["meta"]}, "attacks must be"), ({"budgets": [25]}, "budgets are shares"), ({"nodes": "all"}, "nodes='all'"),
-     ({"graphs": {"small": sp.eye_array(9)}}, "but the data has 150 nodes")],
-)  # fmt: skip
+    [
+        ({"attacks": ["meta"]}, "attacks must be"),
+        ({"budgets": [25]}, "budgets are shares"),
+        ({"nodes": "all"}, "nodes='all'"),
+        ({"graphs": {"small": sp.eye_array(9)}}, "but the data has 150 nodes"),
+    ],
+)
 def test_bad_input_is_named(model, arguments, message):
     with pytest.raises(ValueError, match=message):
         graphadv.evaluate(model, DATA, **arguments)

@@ -23,29 +23,14 @@ def read(folder, nodes=NODES, edges=EDGES, **options):
 
 
 def content(tables):
-    return (
-        tables.ids.to_list(),
-        tables.vocabulary,
-        {name: value.tolist() for name, value in tables.data},
-    )
+    return (tables.ids.to_list(), tables.vocabulary, {name: value.tolist() for name, value in tables.data})
 
 
 def test_tables_are_read_as_typed(tmp_path):
     ids, vocabulary, data = content(tables := read(tmp_path))
-    assert (ids, vocabulary.classes, vocabulary.features) == (
-        ["007", "NA", "7", "#4"],
-        ["cat", "dog"],
-        ["size", "age"],
-    )
-    assert (data["edge_index"], data["edge_weight"], data["y"]) == (
-        [[0, 2, 3], [1, 3, 1]],
-        [0.5, 2, 1],
-        [0, 1, -1, 0],
-    )
-    assert (data["train_mask"], data["test_mask"]) == (
-        [True, False, False, False],
-        [False, False, False, True],
-    )
+    assert (ids, vocabulary.classes, vocabulary.features) == (["007", "NA", "7", "#4"], ["cat", "dog"], ["size", "age"])
+    assert (data["edge_index"], data["edge_weight"], data["y"]) == ([[0, 2, 3], [1, 3, 1]], [0.5, 2, 1], [0, 1, -1, 0])
+    assert (data["train_mask"], data["test_mask"]) == ([True, False, False, False], [False, False, False, True])
     assert tables.pairs_once
     assert not read(tmp_path, edges=EDGES + "NA,007,1\n").pairs_once
 
@@ -65,9 +50,7 @@ SPELLINGS = {
     "blank rows": lambda text: "\n" + text.replace("\n", "\n\n,,\n"),
     "comments": lambda text: "# id, source\n" + text.replace("\n", "\n# a, b, c\n#note\n"),
     "title": lambda text: "Export of the id and source lists\nJanuary,,\n" + text,
-    "quotes": lambda text: "".join(
-        ",".join(f'"{c}"' for c in line.split(",")) + "\n" for line in text.splitlines()
-    ),
+    "quotes": lambda text: "".join(",".join(f'"{c}"' for c in line.split(",")) + "\n" for line in text.splitlines()),
     "row numbers": lambda text: "".join(
         f"{at - 1 if at else ''},{line}\n" for at, line in enumerate(text.splitlines())
     ),
@@ -81,8 +64,7 @@ def test_other_spellings_give_the_same_graph(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "edges",
-    [header(lambda _: "")(EDGES), header(lambda _: "a,b,weight")(EDGES), EDGES.replace(",", "  ")],
+    "edges", [header(lambda _: "")(EDGES), header(lambda _: "a,b,weight")(EDGES), EDGES.replace(",", "  ")]
 )
 def test_edges_with_other_headers_or_none(tmp_path, edges):
     assert content(read(tmp_path, edges=edges)) == content(read(tmp_path))
@@ -92,34 +74,20 @@ def test_parquet(tmp_path):
     expected = content(read(tmp_path))
     for name in ("nodes", "edges"):
         texts = dict.fromkeys(["id"] if name == "nodes" else ["source", "target"], pl.String)
-        pl.read_csv(tmp_path / f"{name}.csv", schema_overrides=texts).write_parquet(
-            tmp_path / f"{name}.parquet"
-        )
-    assert (
-        content(read_for_training(tmp_path / "edges.parquet", tmp_path / "nodes.parquet"))
-        == expected
-    )
+        pl.read_csv(tmp_path / f"{name}.csv", schema_overrides=texts).write_parquet(tmp_path / f"{name}.parquet")
+    assert content(read_for_training(tmp_path / "edges.parquet", tmp_path / "nodes.parquet")) == expected
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (
-            {"edges": EDGES + "\n# x\n07,NA,1\n"},
-            r"edges.csv, row 7: source '07': there is no such node",
-        ),
-        (
-            {"edges": EDGES + "7,NA,-1\n"},
-            r"edges.csv, row 5: weight '-1': weights cannot be negative",
-        ),
+        ({"edges": EDGES + "\n# x\n07,NA,1\n"}, r"edges.csv, row 7: source '07': there is no such node"),
+        ({"edges": EDGES + "7,NA,-1\n"}, r"edges.csv, row 5: weight '-1': weights cannot be negative"),
         ({"edges": EDGES + "7,NA\n"}, "edges.csv, row 5: it has 2 cells, and the header has 3"),
         ({"edges": "a,b,c\n7,NA,7\n"}, "cannot tell which"),
         ({"edges": "source;target;weight\n7;NA;1,500\n"}, "row 2: .*decimals or thousands"),
         ({"edges": ""}, "edges.csv has no rows"),
-        (
-            {"nodes": NODES + "NA,1,1,cat,\n"},
-            "nodes.csv, row 6: id 'NA': this id is on an earlier row",
-        ),
+        ({"nodes": NODES + "NA,1,1,cat,\n"}, "nodes.csv, row 6: id 'NA': this id is on an earlier row"),
         ({"nodes": NODES + "9,big,1,cat,\n"}, "nodes.csv, row 6: size 'big': expected a number"),
         ({"nodes": NODES + "9,,1,cat,\n"}, "nodes.csv, row 6: size is empty"),
         ({"nodes": NODES + "9,1,1,NA,\n"}, "row 6: label 'NA': .*--unlabelled"),
@@ -136,34 +104,20 @@ def test_faults_name_the_file_the_row_and_the_cause(tmp_path, files, message):
 
 
 def write_graph(folder, order, features=True):
-    data, names = (
-        planted_graph(300, 10, 7, 3, signal=0.6),
-        ["=1+1", *(f"{node:04}" for node in range(1, 300))],
-    )
-    columns = {
-        f"f{at}": 1000 * column.numpy() + 50 for at, column in enumerate(data.x.t()) if features
-    }
+    data, names = (planted_graph(300, 10, 7, 3, signal=0.6), ["=1+1", *(f"{node:04}" for node in range(1, 300))])
+    columns = {f"f{at}": 1000 * column.numpy() + 50 for at, column in enumerate(data.x.t()) if features}
     labels = [["ant", "bee", "cow"][y] for y in data.y]
     pl.DataFrame({"id": names, **columns, "label": labels})[order].write_csv(folder / "nodes.csv")
-    pairs = {
-        (names[i], names[j])
-        for i, j in data.edge_index.t().tolist()
-        if i < j and i in order and j in order
-    }
+    pairs = {(names[i], names[j]) for i, j in data.edge_index.t().tolist() if i < j and i in order and j in order}
     pl.DataFrame(sorted(pairs), ["source", "target"], orient="row").write_csv(folder / "edges.csv")
-    return [str(folder / "edges.csv"), "--nodes", str(folder / "nodes.csv")], dict(
-        zip(names, labels, strict=True)
-    )
+    return [str(folder / "edges.csv"), "--nodes", str(folder / "nodes.csv")], dict(zip(names, labels, strict=True))
 
 
 @pytest.mark.parametrize("features", [True, False])
 def test_train_evaluate_and_predict_on_a_later_graph(tmp_path, capsys, features):
     tables, truth = write_graph(tmp_path, list(range(250)), features)
     run = str(tmp_path / "run")
-    assert (
-        main(["train", *tables, "--out", run, "--epochs", "40", "--no-progress", "--seed", "3"])
-        == 0
-    )
+    assert main(["train", *tables, "--out", run, "--epochs", "40", "--no-progress", "--seed", "3"]) == 0
     report = json.loads((tmp_path / "run/metrics.json").read_text())
     assert (report["settings"]["undirected"], len(report["history"])) == (True, 40)
     assert report["test"] == graphadv.load(f"{run}/model.npz").metrics["test"] > 0.8
@@ -171,12 +125,7 @@ def test_train_evaluate_and_predict_on_a_later_graph(tmp_path, capsys, features)
     capsys.readouterr()
 
     assert main(["evaluate", run, *tables, "--attacks", "dice", "--budgets", "0.2"]) == 0
-    assert capsys.readouterr().out.splitlines()[1].split() == [
-        "clean",
-        "0.0%",
-        "0",
-        f"{report['test']:.3f}",
-    ]
+    assert capsys.readouterr().out.splitlines()[1].split() == ["clean", "0.0%", "0", f"{report['test']:.3f}"]
 
     write_graph(tmp_path, list(reversed(range(300))), features)
     assert main(["predict", run, *tables]) == 0
@@ -192,11 +141,7 @@ def test_train_evaluate_and_predict_on_a_later_graph(tmp_path, capsys, features)
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [
-        (["missing.npz"], "No such file"),
-        (["a/b"], "neither a file"),
-        (["x.npz", "--eps", "big"], "eps must be"),
-    ],
+    [(["missing.npz"], "No such file"), (["a/b"], "neither a file"), (["x.npz", "--eps", "big"], "eps must be")],
 )
 def test_errors_are_one_line(tmp_path, capsys, arguments, message):
     assert main(["train", *arguments, "--out", str(tmp_path / "run")]) == 1
@@ -218,10 +163,6 @@ def test_help_imports_no_torch():
 
 def test_demo(capsys):
     assert main(["demo"]) == 0
-    rows = [
-        line.split()[-3:]
-        for line in capsys.readouterr().out.splitlines()
-        if line.startswith(("plain", "default"))
-    ]
+    rows = [line.split()[-3:] for line in capsys.readouterr().out.splitlines() if line.startswith(("plain", "default"))]
     plain, _, adversarial = torch.tensor([[float(cell) for cell in row] for row in rows])
     assert adversarial[-1] > plain[-1]

@@ -16,9 +16,11 @@ def molecule(index):
     half = random_edges(nodes, 2 * nodes, index)
     bonds = (torch.rand(half.shape[1], 1, generator=generator) < 0.1 + 0.8 * label).long()
     return Data(
-        x=torch.randint(4, (nodes, 2), generator=generator), edge_index=torch.cat([half, half.flip(0)], 1),
-        edge_attr=bonds.repeat(2, 1), y=torch.tensor([label]),
-    )  # fmt: skip
+        x=torch.randint(4, (nodes, 2), generator=generator),
+        edge_index=torch.cat([half, half.flip(0)], 1),
+        edge_attr=bonds.repeat(2, 1),
+        y=torch.tensor([label]),
+    )
 
 
 GRAPHS = [molecule(index) for index in range(150)]
@@ -26,11 +28,7 @@ GRAPHS = [molecule(index) for index in range(150)]
 
 def fit(graphs, **settings):
     return train(
-        graphs,
-        **(
-            {"split": SPLIT, "hidden": 7, "layers": 2, "batch_size": 16, "lr": 0.02, "epochs": 10}
-            | settings
-        ),
+        graphs, **({"split": SPLIT, "hidden": 7, "layers": 2, "batch_size": 16, "lr": 0.02, "epochs": 10} | settings)
     )
 
 
@@ -41,13 +39,7 @@ def predict(result, graphs):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {},
-        {"model": "gcn", "perturb": "both"},
-        {"attack": "flag"},
-        {"candidates": "all"},
-        {"attack": "gumbel"},
-    ],
+    [{}, {"model": "gcn", "perturb": "both"}, {"attack": "flag"}, {"candidates": "all"}, {"attack": "gumbel"}],
     ids=str,
 )
 def test_bond_features_are_learned(settings):
@@ -60,18 +52,13 @@ def test_bond_features_are_learned(settings):
 
 
 def test_loaders_give_the_same_run_as_a_data_set():
-    loaders = {
-        part: DataLoader([GRAPHS[i] for i in ids], 5, shuffle=True) for part, ids in SPLIT.items()
-    }
+    loaders = {part: DataLoader([GRAPHS[i] for i in ids], 5, shuffle=True) for part, ids in SPLIT.items()}
     assert fit(loaders, split=None, epochs=2).history == fit(GRAPHS, epochs=2).history
 
 
 def test_fast_and_reference_paths_agree(fused):
     graphs = [changed(graph, x=torch.Tensor.double) for graph in GRAPHS]
-    runs = [
-        fit(graphs, epochs=1, batch_size=45, backend=b, device=fused.device)
-        for b in (fused.backend, "reference")
-    ]
+    runs = [fit(graphs, epochs=1, batch_size=45, backend=b, device=fused.device) for b in (fused.backend, "reference")]
     assert runs[0].history[0] == pytest.approx(runs[1].history[0], rel=1e-9)
 
 
@@ -86,10 +73,7 @@ def test_multi_task_labels_with_gaps():
 
 def test_regression_without_features():
     sizes = torch.tensor([graph.num_edges / 3 for graph in GRAPHS])
-    graphs = [
-        Data(edge_index=g.edge_index, num_nodes=g.num_nodes, y=y)
-        for g, y in zip(GRAPHS, sizes, strict=True)
-    ]
+    graphs = [Data(edge_index=g.edge_index, num_nodes=g.num_nodes, y=y) for g, y in zip(GRAPHS, sizes, strict=True)]
     result = fit(graphs, epochs=25)
     assert result.metric == "rmse"
     assert result.metrics["test"] < 0.5 * sizes.std()

@@ -45,9 +45,7 @@ def losses(result):
 @pytest.mark.parametrize("kind", [TwoLayers, OgbStyle, TakesData, PassesWeights])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_calling_style_trains_like_the_built_in_gcn(kind, weighted, monkeypatch):
-    data = changed(
-        DATA, x=torch.Tensor.double, edge_weight=torch.rand(DATA.num_edges) if weighted else None
-    )
+    data = changed(DATA, x=torch.Tensor.double, edge_weight=torch.rand(DATA.num_edges) if weighted else None)
     module, built = kind().double(), graphadv.models.build
 
     def with_the_same_weights(plan):
@@ -71,12 +69,9 @@ def test_every_calling_style_trains_like_the_built_in_gcn(kind, weighted, monkey
         lambda: pyg.GraphSAGE(-1, 7, 2, 3),
         lambda: pyg.GIN(7, 7, 2, 3, norm="batch_norm"),
         lambda: pyg.GAT(7, 7, 2, 3),
-        lambda: TwoLayers(
-            pyg.SGConv(7, 7, 2, cached=True), pyg.GraphConv(7, 3, "mean", flow="target_to_source")
-        ),
+        lambda: TwoLayers(pyg.SGConv(7, 7, 2, cached=True), pyg.GraphConv(7, 3, "mean", flow="target_to_source")),
         lambda: pyg.Sequential(
-            "x, edge_index",
-            [(nn.Linear(7, 3), "x -> x"), (pyg.APPNP(2, 0.1, 0.2), "x, edge_index -> x")],
+            "x, edge_index", [(nn.Linear(7, 3), "x -> x"), (pyg.APPNP(2, 0.1, 0.2), "x, edge_index -> x")]
         ),
     ],
 )
@@ -99,9 +94,7 @@ class DropsEdges(TwoLayers):
         return super().forward(x, dropout_edge(edge_index, training=self.training)[0])
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: TwoLayers(pyg.ChebConv(7, 7, 2), pyg.ChebConv(7, 3, 2)), DropsEdges]
-)
+@pytest.mark.parametrize("make", [lambda: TwoLayers(pyg.ChebConv(7, 7, 2), pyg.ChebConv(7, 3, 2)), DropsEdges])
 def test_a_model_out_of_reach_is_an_error_and_never_a_plain_run(make):
     with pytest.raises(ValueError, match="reaches no layer"):
         train(DATA, model=make(), callback=pytest.fail)

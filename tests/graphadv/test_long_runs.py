@@ -15,22 +15,16 @@ def every_epoch_is_written(monkeypatch):
 
 
 def interrupt_after(epoch):
-    return lambda record: record["epoch"] == epoch and signal.raise_signal(signal.SIGINT)
+    return lambda record: record["epoch"] == epoch and signal.default_int_handler(signal.SIGINT, None)
 
 
 def assert_same_run(one, other):
-    assert (one.history, one.metrics, one.best_epoch) == (
-        other.history,
-        other.metrics,
-        other.best_epoch,
-    )
+    assert (one.history, one.metrics, one.best_epoch) == (other.history, other.metrics, other.best_epoch)
     assert all(map(torch.equal, one.model.state_dict().values(), other.model.state_dict().values()))
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"model": "gcn", "batch_norm": True, "batch_size": 8, "schedule": "cosine"}],
-    ids=str,
+    "settings", [{}, {"model": "gcn", "batch_norm": True, "batch_size": 8, "schedule": "cosine"}], ids=str
 )
 def test_ctrl_c_keeps_the_best_model_and_the_run_resumes_bit_for_bit(tmp_path, settings):
     whole, seen = train(DATA, **settings), []
@@ -38,9 +32,7 @@ def test_ctrl_c_keeps_the_best_model_and_the_run_resumes_bit_for_bit(tmp_path, s
         part = train(DATA, checkpoint=tmp_path / "run", callback=interrupt_after(2), **settings)
     assert (part.interrupted, part.history) == (True, whole.history[:3])
     assert part.metrics["valid"] == part.history[part.best_epoch]["valid"]
-    assert_same_run(
-        train(DATA, checkpoint=tmp_path / "run", callback=seen.append, **settings), whole
-    )
+    assert_same_run(train(DATA, checkpoint=tmp_path / "run", callback=seen.append, **settings), whole)
     assert seen == whole.history[3:]
 
 

@@ -14,18 +14,14 @@ DATA = planted_graph(600, features=7, classes=3, signal=0.6, skew=1.0)
 
 @pytest.mark.parametrize("model", ["gcn", "sage", "gin", "gat"])
 def test_a_block_with_every_neighbour_gives_the_exact_output(model):
-    run = prepare(
-        DATA, None, Settings(model=model, hidden=7, batch_size=5, fanout=600, device="cpu")
-    )
+    run = prepare(DATA, None, Settings(model=model, hidden=7, batch_size=5, fanout=600, device="cpu"))
     batch = next(run.feed.batches(torch.Generator()))
     exact = run.network.eval()(DATA.x, DATA.edge_index)[batch.ids]
     assert_close(run.network.predict(batch.scene).output[batch.rows], exact, torch.float32)
 
 
 def test_sampled_sums_are_unbiased():
-    feed = prepare(
-        DATA, None, Settings(model="gcn", layers=1, batch_size=5, fanout=3, device="cpu")
-    ).feed
+    feed = prepare(DATA, None, Settings(model="gcn", layers=1, batch_size=5, fanout=3, device="cpu")).feed
     hub, totals = DATA.edge_index[1].bincount().argmax()[None], torch.zeros(600)
     for _ in range(2000):
         nodes, (source, target), weight = feed._block(hub)
@@ -36,16 +32,10 @@ def test_sampled_sums_are_unbiased():
     assert (totals / expected)[expected > 0].sub(1).abs().mean() < 0.15
 
 
-@pytest.mark.parametrize(
-    "model", ["auto", pyg.GraphSAGE(7, 7, 2, 3)], ids=lambda model: str(model)[:4]
-)
+@pytest.mark.parametrize("model", ["auto", pyg.GraphSAGE(7, 7, 2, 3)], ids=lambda model: str(model)[:4])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_learns_and_is_scored_exactly(model, sparse):
-    data = (
-        changed(DATA, x=lambda x: torch.nn.functional.pad(x, (0, 60)))
-        if sparse and model == "auto"
-        else DATA
-    )
+    data = changed(DATA, x=lambda x: torch.nn.functional.pad(x, (0, 60))) if sparse and model == "auto" else DATA
     result = train(data, model=model, batch_size=16, fanout=3, epochs=15)
     right = result.model(data.x, data.edge_index).argmax(1) == data.y
     assert result.metrics["test"] == pytest.approx(right[data.test_mask].double().mean().item())
@@ -55,10 +45,7 @@ def test_learns_and_is_scored_exactly(model, sparse):
 def test_features_stay_memory_mapped(tmp_path):
     np.save(tmp_path / "x.npy", DATA.x.numpy())
     data = changed(DATA, x=np.load(tmp_path / "x.npy", mmap_mode="r"))
-    assert (
-        prepare(data, None, Settings(batch_size=16, device="cpu")).feed.x.data_ptr()
-        == data.x.ctypes.data
-    )
+    assert prepare(data, None, Settings(batch_size=16, device="cpu")).feed.x.data_ptr() == data.x.ctypes.data
     assert train(data, batch_size=16).history == train(DATA, batch_size=16).history
 
 
@@ -69,9 +56,7 @@ def test_users_own_loader_trains_on_training_labels_alone():
 
     result = run(DATA)
     assert result.metrics["test"] > 0.75
-    assert (
-        result.history == run(changed(DATA, y=lambda y: y.masked_fill(DATA.test_mask, 0))).history
-    )
+    assert result.history == run(changed(DATA, y=lambda y: y.masked_fill(DATA.test_mask, 0))).history
     with pytest.raises(ValueError, match="n_id"):
         train(DATA, loader=RandomNodeLoader(DATA, num_parts=2))
 
@@ -80,21 +65,13 @@ def test_memory_decides_between_full_batch_mini_batches_and_refusal(monkeypatch)
     data = planted_graph(40_000, degree=4, features=7)
 
     def batch_size(mebibytes, **settings):
-        monkeypatch.setattr(
-            "graphadv.training.footprint.available_bytes", lambda device: mebibytes << 20
-        )
+        monkeypatch.setattr("graphadv.training.footprint.available_bytes", lambda device: mebibytes << 20)
         return prepare(
-            data,
-            None,
-            Settings(
-                model="gcn", hidden=2048, layers=3, precision="full", device="cpu", **settings
-            ),
+            data, None, Settings(model="gcn", hidden=2048, layers=3, precision="full", device="cpu", **settings)
         ).settings.batch_size
 
     assert batch_size(8000) is None
-    with pytest.warns(
-        UserWarning, match=r"full batch needs about 2\.\d+ GiB.*mini-batches of \d+ nodes"
-    ):
+    with pytest.warns(UserWarning, match=r"full batch needs about 2\.\d+ GiB.*mini-batches of \d+ nodes"):
         assert batch_size(1800) in (64, 256)
     with pytest.raises(ValueError, match="full batch needs about"):
         batch_size(1800, batch_size=None)

@@ -25,15 +25,10 @@ def no_download_and_no_question(monkeypatch):
 def write(root, name, split):
     folder, masks = root / name.replace("-", "_"), (DATA.train_mask, DATA.val_mask, DATA.test_mask)
     files = {
-        f"split/{split}/{part}": mask.nonzero()
-        for part, mask in zip(("train", "valid", "test"), masks, strict=True)
+        f"split/{split}/{part}": mask.nonzero() for part, mask in zip(("train", "valid", "test"), masks, strict=True)
     }
     files |= {"raw/edge": DATA.edge_index.t(), "raw/node-feat": DATA.x, "raw/node-label": DATA.y}
-    files |= {
-        "raw/num-node-list": [200],
-        "raw/num-edge-list": [DATA.num_edges],
-        "raw/node_year": DATA.y,
-    }
+    files |= {"raw/num-node-list": [200], "raw/num-edge-list": [DATA.num_edges], "raw/node_year": DATA.y}
     for file, values in files.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         np.savetxt(folder / f"{file}.csv.gz", np.asarray(values), "%.9g", ",")
@@ -45,10 +40,7 @@ def test_both_kinds_of_data_set_go_straight_in_and_score_as_ogb_does(tmp_path):
     write(tmp_path, "ogbn-arxiv", "time")
     result = train(ogb_dataset("ogbn-arxiv", tmp_path), epochs=20)
     assert result.history == train(DATA, epochs=20).history
-    assert (
-        result.history
-        == train(nodes.NodePropPredDataset("ogbn-arxiv", str(tmp_path)), epochs=20).history
-    )
+    assert result.history == train(nodes.NodePropPredDataset("ogbn-arxiv", str(tmp_path)), epochs=20).history
     predicted = result.model(DATA.x, DATA.edge_index).argmax(1, keepdim=True)
     theirs = nodes.Evaluator("ogbn-arxiv").eval(
         {"y_true": DATA.y[DATA.test_mask, None], "y_pred": predicted[DATA.test_mask]}
@@ -57,8 +49,7 @@ def test_both_kinds_of_data_set_go_straight_in_and_score_as_ogb_does(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
-    [("ogbg-moltox21", "binary"), ("ogbg-molpcba", "binary"), ("ogbg-molesol", "regression")],
+    ("name", "kind"), [("ogbg-moltox21", "binary"), ("ogbg-molpcba", "binary"), ("ogbg-molesol", "regression")]
 )
 def test_metrics_equal_ogbs(name, kind):
     evaluator = graphs.Evaluator(name)
@@ -80,9 +71,7 @@ def test_an_incomplete_folder_is_named_and_kept(tmp_path, file):
     assert sorted(folder.rglob("*.gz")) == before
 
 
-@pytest.mark.parametrize(
-    ("name", "split"), [("ogbn-arxiv", "time"), ("ogbn-products", "sales_ranking")]
-)
+@pytest.mark.parametrize(("name", "split"), [("ogbn-arxiv", "time"), ("ogbn-products", "sales_ranking")])
 def test_examples(tmp_path, monkeypatch, name, split):
     write(tmp_path, name, split)
     monkeypatch.setattr(sys, "argv", ["example", str(tmp_path), "8"])

@@ -15,23 +15,11 @@ MOLECULES = [changed(graph, x=torch.Tensor.double) for graph in GRAPHS[:20]]
 # in steps of two leave one rank with no share of the last step.
 EXACT = {"hidden": 7, "dropout": 0.0, "batch_norm": False, "epochs": 2, "warmup": 0, "eps": 0.0}
 CASES = {
-    "graphs": (
-        MOLECULES,
-        EXACT | {"batch_size": 4, "split": {"train": range(11), "valid": range(11, 20)}},
-    ),
-    "idle rank": (
-        MOLECULES,
-        EXACT | {"batch_size": 2, "split": {"train": range(3), "valid": range(11, 20)}},
-    ),
+    "graphs": (MOLECULES, EXACT | {"batch_size": 4, "split": {"train": range(11), "valid": range(11, 20)}}),
+    "idle rank": (MOLECULES, EXACT | {"batch_size": 2, "split": {"train": range(3), "valid": range(11, 20)}}),
     "flag": (
         MOLECULES,
-        EXACT
-        | {
-            "attack": "flag",
-            "feature_eps": 0.0,
-            "batch_size": 5,
-            "split": {"train": range(11), "valid": [12]},
-        },
+        EXACT | {"attack": "flag", "feature_eps": 0.0, "batch_size": 5, "split": {"train": range(11), "valid": [12]}},
     ),
     "nodes": (NODES, EXACT | {"model": "gcn", "lam": 0, "fanout": 200, "batch_size": 7}),
     "defaults": (NODES, {"epochs": 4}),
@@ -53,25 +41,17 @@ def test_two_processes_make_the_update_of_one_on_the_joined_batch(tmp_path):
         "--local-addr=127.0.0.1",
     ]
     done = subprocess.run(
-        [sys.executable, *launcher, __file__, tmp_path],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
+        [sys.executable, *launcher, __file__, tmp_path], env=environment, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert sorted(path.name for path in tmp_path.glob("*.npz")) == sorted(
-        f"{name} 0.npz" for name in CASES
-    )
+    assert sorted(path.name for path in tmp_path.glob("*.npz")) == sorted(f"{name} 0.npz" for name in CASES)
     for name, (data, settings) in CASES.items():
         first, second = (torch.load(tmp_path / f"{name} {rank}.pt") for rank in (0, 1))
         assert all(map(torch.equal, first.values(), second.values()))
         if name != "defaults":
             saved = graphadv.load(tmp_path / f"{name} 0.npz")
             assert_all_close(
-                saved.model.state_dict().values(),
-                train(data, **settings).model.state_dict().values(),
-                torch.float32,
+                saved.model.state_dict().values(), train(data, **settings).model.state_dict().values(), torch.float32
             )
 
 

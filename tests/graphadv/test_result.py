@@ -17,10 +17,7 @@ DATA = planted_graph(100, features=7, classes=3)
     ("data", "settings"),
     [
         (DATA, {"undirected": True}),
-        (
-            changed(DATA, x=torch.Tensor.double),
-            {"model": "gcn", "batch_norm": True, "epochs": np.int64(3)},
-        ),
+        (changed(DATA, x=torch.Tensor.double), {"model": "gcn", "batch_norm": True, "epochs": np.int64(3)}),
         (changed(DATA, x=None), {}),
         (changed(DATA, y=100 * DATA.x[:, 0]), {}),
         (DATA, {"loss": "contrastive"}),
@@ -68,11 +65,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
     good = path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         at = max(archive.infolist()[1:], key=lambda member: member.file_size).header_offset + 300
-    for damaged in (
-        b"",
-        good[: len(good) // 2],
-        good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :],
-    ):
+    for damaged in (b"", good[: len(good) // 2], good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="model is damaged"):
             graphadv.load(path)

@@ -26,10 +26,7 @@ def gin(**options):
 
 
 def cases(make, *options):
-    return [
-        pytest.param(lambda o=o: make(**o), id=f"{make(**o).__class__.__name__}{o}")
-        for o in ({}, *options)
-    ]
+    return [pytest.param(lambda o=o: make(**o), id=f"{make(**o).__class__.__name__}{o}") for o in ({}, *options)]
 
 
 def sized(kind, width_in=7):
@@ -62,13 +59,30 @@ WEIGHTED = [
     *cases(pyg.LGConv, RAW, REVERSE),
 ]
 UNWEIGHTED = [
-    *cases(sized(pyg.SAGEConv), WIDE, {"aggr": "sum"}, {"normalize": True}, {"root_weight": False}, {"project": True}, NO_BIAS, REVERSE),
+    *cases(
+        sized(pyg.SAGEConv),
+        WIDE,
+        {"aggr": "sum"},
+        {"normalize": True},
+        {"root_weight": False},
+        {"project": True},
+        NO_BIAS,
+        REVERSE,
+    ),
     *cases(gin, {"eps": 0.3}, {"train_eps": True}, MEAN, REVERSE),
     *cases(
-        sized(pyg.GATConv), {"heads": 3}, {"heads": 2, "concat": False}, {"negative_slope": 0.5}, NO_LOOPS,
-        {"dropout": 0.4}, {"residual": True}, NO_BIAS, REVERSE, {"in_channels": (7, 7)},
+        sized(pyg.GATConv),
+        {"heads": 3},
+        {"heads": 2, "concat": False},
+        {"negative_slope": 0.5},
+        NO_LOOPS,
+        {"dropout": 0.4},
+        {"residual": True},
+        NO_BIAS,
+        REVERSE,
+        {"in_channels": (7, 7)},
     ),
-]  # fmt: skip
+]
 
 
 def pair(make, backend="auto"):
@@ -88,12 +102,7 @@ def outcome(layer, call, *inputs):
     inputs = [tensor.detach().double().requires_grad_() for tensor in inputs]
     torch.manual_seed(1)
     out = call(layer, *inputs)
-    return [
-        out,
-        *torch.autograd.grad(
-            out.sin().sum(), [*inputs, *layer.parameters()], materialize_grads=True
-        ),
-    ]
+    return [out, *torch.autograd.grad(out.sin().sum(), [*inputs, *layer.parameters()], materialize_grads=True)]
 
 
 def assert_same(layers, call, *inputs):
@@ -101,11 +110,7 @@ def assert_same(layers, call, *inputs):
 
 
 def apply(layer, x, *rest, **named):
-    return (
-        layer(x, x.cos(), *rest, **named)
-        if isinstance(layer, pyg.GCN2Conv)
-        else layer(x, *rest, **named)
-    )
+    return layer(x, x.cos(), *rest, **named) if isinstance(layer, pyg.GCN2Conv) else layer(x, *rest, **named)
 
 
 @pytest.mark.parametrize("make", WEIGHTED + UNWEIGHTED)
@@ -117,16 +122,12 @@ def test_layer_matches_stock(make):
 def test_weighted_layer_matches_stock(make):
     edges = torch.cat([EDGES, torch.stack([torch.arange(N), torch.arange(N).roll(1)])], 1)
     assert_same(
-        pair(make),
-        lambda layer, x, w: apply(layer, x, edges, w),
-        torch.randn(N, 7),
-        torch.rand(edges.shape[1]) + 0.1,
+        pair(make), lambda layer, x, w: apply(layer, x, edges, w), torch.randn(N, 7), torch.rand(edges.shape[1]) + 0.1
     )
 
 
 @pytest.mark.parametrize(
-    "make",
-    [case for case in WEIGHTED + UNWEIGHTED if "flow" not in case.id and "dropout" not in case.id],
+    "make", [case for case in WEIGHTED + UNWEIGHTED if "flow" not in case.id and "dropout" not in case.id]
 )
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_sparse_matrix_matches_stock(make):
@@ -157,12 +158,8 @@ def test_weight_one_is_stock_and_weight_zero_is_no_edge(make):
 @pytest.mark.parametrize("targets", [5, 20])
 def test_bipartite_input(make, targets):
     edges, layers = torch.stack([EDGES[0], EDGES[1] % targets]), pair(make)
-    assert_same(
-        layers, lambda layer, *x: layer(x, edges), torch.randn(N, 7), torch.randn(targets, 7)
-    )
-    assert_same(
-        layers, lambda layer, x: layer((x, None), edges, size=(N, targets)), torch.randn(N, 7)
-    )
+    assert_same(layers, lambda layer, *x: layer(x, edges), torch.randn(N, 7), torch.randn(targets, 7))
+    assert_same(layers, lambda layer, x: layer((x, None), edges, size=(N, targets)), torch.randn(N, 7))
 
 
 @pytest.mark.parametrize("options", [{}, {"fill_value": 0.5}, NO_LOOPS])
@@ -206,9 +203,7 @@ def test_fifty_training_steps_end_at_the_same_loss(kind):
 def test_on_every_back_end(target, kind):
     stock, fast = pair(lambda: kind(7, 7, 2, 3, jk="cat"), target.backend)
     x, edges = torch.randn(N, 7, device=target.device), EDGES.to(target.device)
-    assert_same(
-        (stock.to(target.device), fast.to(target.device)), lambda model, x: model(x, edges), x
-    )
+    assert_same((stock.to(target.device), fast.to(target.device)), lambda model, x: model(x, edges), x)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -267,8 +262,7 @@ def test_a_changed_tensor_never_meets_a_stale_graph(make):
 def test_layers_share_one_graph_and_a_stream_does_not_pile_up(monkeypatch):
     model, built, x = graphadv.accelerate(pyg.GCN(7, 7, 3)), [], torch.randn(N, 7)
     monkeypatch.setattr(
-        "graphadv.swap.graphs.Graph.__init__",
-        lambda *a, init=Graph.__init__: (built.append(1), init(*a))[1],
+        "graphadv.swap.graphs.Graph.__init__", lambda *a, init=Graph.__init__: (built.append(1), init(*a))[1]
     )
     model(x, EDGES), model(x, EDGES)
     assert len(built) == 1
@@ -286,12 +280,7 @@ def test_what_is_left_alone_is_reported():
         pass
 
     model = nn.ModuleDict(
-        {
-            "a": pyg.SAGEConv(7, 3, "max"),
-            "b": pyg.ChebConv(7, 3, 2),
-            "c": Mine(7, 3),
-            "d": pyg.GCNConv(7, 3),
-        }
+        {"a": pyg.SAGEConv(7, 3, "max"), "b": pyg.ChebConv(7, 3, 2), "c": Mine(7, 3), "d": pyg.GCNConv(7, 3)}
     )
     with pytest.warns(
         NotAccelerated, match=r"(?s)a \(SAGEConv\).*'max'.*b \(ChebConv\).*c \(Mine\).*subclass"

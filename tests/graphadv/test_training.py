@@ -18,9 +18,7 @@ MASKS = {"train_mask": None, "val_mask": None, "test_mask": None}
 
 
 def curve(result):
-    return torch.tensor(
-        [[record["loss"], record["valid_loss"]] for record in result.history], dtype=torch.float64
-    )
+    return torch.tensor([[record["loss"], record["valid_loss"]] for record in result.history], dtype=torch.float64)
 
 
 def accuracy(result, data, *graph):
@@ -42,25 +40,14 @@ def test_learns_and_reports_its_model(model):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"model": "gcn", "steps": 2, "batch_norm": True},
-        {"layers": 1},
-        dict(graphadv.PAPER, loss="l2"),
-    ],
+    [{"model": "gcn", "steps": 2, "batch_norm": True}, {"layers": 1}, dict(graphadv.PAPER, loss="l2")],
     ids=str,
 )
 def test_fast_and_reference_paths_follow_one_curve(fused, settings):
     data = changed(planted_graph(60, features=7, classes=3), x=lambda x: x.double())
     slow = fused.backend == "triton" and fused.device == "cpu" and "steps" not in settings
-    settings = settings | {
-        "epochs": 3 if slow else 20,
-        "warmup": 0,
-        "hidden": 7,
-        "device": fused.device,
-    }
-    fast, reference = (
-        curve(train(data, backend=b, **settings)) for b in (fused.backend, "reference")
-    )
+    settings = settings | {"epochs": 3 if slow else 20, "warmup": 0, "hidden": 7, "device": fused.device}
+    fast, reference = (curve(train(data, backend=b, **settings)) for b in (fused.backend, "reference"))
     assert_close(fast, reference)
 
 
@@ -98,16 +85,31 @@ SAME_DATA = {
     "mask columns": (changed(DATA, **dict.fromkeys(MASKS, columns)), {}),
     "second fold": (changed(DATA, **dict.fromkeys(MASKS, lambda m: columns(m).flip(1))), {"fold": 1}),
     "byte masks": (changed(DATA, **dict.fromkeys(MASKS, torch.Tensor.byte)), {}),
-    "ids": (changed(DATA, **MASKS), {"split": {"train": DATA.train_mask.nonzero()[:, 0].tolist(), "valid": np.flatnonzero(DATA.val_mask)}}),
+    "ids": (
+        changed(DATA, **MASKS),
+        {"split": {"train": DATA.train_mask.nonzero()[:, 0].tolist(), "valid": np.flatnonzero(DATA.val_mask)}},
+    ),
     "sparse features": (changed(DATA, x=torch.Tensor.to_sparse_coo), {}),
     "strided features": (changed(DATA, x=lambda x: x.t().contiguous().t()), {}),
     "shuffled int32 edges": (changed(DATA, edge_index=lambda e: e.flip(1).int()), {}),
     "weights of 1": (changed(DATA, edge_weight=torch.ones(DATA.num_edges)), {}),
     "one direction": (changed(DATA, edge_index=lambda e: e[:, e[0] < e[1]]), {"undirected": True}),
     "both directions": (DATA, {"undirected": True}),
-    "SciPy": (changed(DATA, edge_index=None, adj=sp.coo_array((np.ones(DATA.num_edges), DATA.edge_index.numpy()), (200, 200))), {}),
-    "adj_t": (changed(DATA, edge_index=None, adj_t=torch.sparse_coo_tensor(DATA.edge_index, torch.ones(DATA.num_edges), check_invariants=True)), {}),
-}  # fmt: skip
+    "SciPy": (
+        changed(
+            DATA, edge_index=None, adj=sp.coo_array((np.ones(DATA.num_edges), DATA.edge_index.numpy()), (200, 200))
+        ),
+        {},
+    ),
+    "adj_t": (
+        changed(
+            DATA,
+            edge_index=None,
+            adj_t=torch.sparse_coo_tensor(DATA.edge_index, torch.ones(DATA.num_edges), check_invariants=True),
+        ),
+        {},
+    ),
+}
 
 
 @pytest.mark.parametrize("name", SAME_DATA)
@@ -121,9 +123,7 @@ def test_mostly_zero_features_give_one_run_in_any_layout():
     result = train(data)
     assert train(changed(data, x=torch.Tensor.to_sparse_coo)).history == result.history
     assert_close(
-        result.model(data.x.to_sparse_coo(), data.edge_index),
-        result.model(data.x, data.edge_index),
-        torch.float32,
+        result.model(data.x.to_sparse_coo(), data.edge_index), result.model(data.x, data.edge_index), torch.float32
     )
 
 
@@ -177,19 +177,14 @@ def test_without_a_split_one_is_drawn_and_announced():
 
 
 def test_test_labels_never_shape_the_model():
-    assert (
-        train(changed(DATA, y=lambda y: torch.where(DATA.test_mask, 0, y))).history
-        == train(DATA).history
-    )
+    assert train(changed(DATA, y=lambda y: torch.where(DATA.test_mask, 0, y))).history == train(DATA).history
 
 
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_inductive_training_sees_nothing_of_the_test_nodes(batch_size):
     hidden = DATA.test_mask
     other = changed(
-        DATA,
-        x=lambda x: torch.where(hidden[:, None], 9.0, x),
-        edge_index=lambda e: e[:, ~hidden[e].any(0)],
+        DATA, x=lambda x: torch.where(hidden[:, None], 9.0, x), edge_index=lambda e: e[:, ~hidden[e].any(0)]
     )
     result = train(DATA, inductive=True, batch_size=batch_size)
     assert result.history == train(other, inductive=True, batch_size=batch_size).history
@@ -212,12 +207,7 @@ def test_multi_label_and_regression_on_nodes():
     assert (result.metric, result.metrics["test"] > 0.75) == ("rocauc", True)
     prices = 1e5 * score[:, 0] + 5e5 + 0.5
     result = train(changed(DATA, y=prices), epochs=80)
-    error = (
-        (result.model(DATA.x, DATA.edge_index)[:, 0] - prices)[DATA.test_mask]
-        .square()
-        .mean()
-        .sqrt()
-    )
+    error = (result.model(DATA.x, DATA.edge_index)[:, 0] - prices)[DATA.test_mask].square().mean().sqrt()
     assert result.metrics["test"] == pytest.approx(error.item(), rel=1e-4)
     assert error < 0.8 * prices.std()
 
@@ -232,8 +222,7 @@ def test_contrastive_training_uses_labels_for_its_probe_alone():
 
 
 @pytest.mark.parametrize(
-    "optimizer",
-    ["sgd", torch.optim.RMSprop, "LBFGS", lambda p, lr, weight_decay: torch.optim.Adagrad(p, 0.1)],
+    "optimizer", ["sgd", torch.optim.RMSprop, "LBFGS", lambda p, lr, weight_decay: torch.optim.Adagrad(p, 0.1)]
 )
 def test_any_optimizer(optimizer):
     history = train(DATA, optimizer=optimizer, model="gcn", dropout=0.0, warmup=0, lam=0.1).history
@@ -242,18 +231,13 @@ def test_any_optimizer(optimizer):
 
 @pytest.mark.parametrize("model", ["auto", "gcn", pyg.GCN(7, 7, 2, 3)], ids=lambda m: str(m)[:4])
 def test_bf16_trains_like_fp32(model):
-    half, full = (
-        curve(train(DATA, model=copy.deepcopy(model), precision=p, lam=0.1))
-        for p in ("bf16", "full")
-    )
+    half, full = (curve(train(DATA, model=copy.deepcopy(model), precision=p, lam=0.1)) for p in ("bf16", "full"))
     assert not torch.equal(half, full)
     assert (half - full).abs().max() < 0.05
 
 
 def poke(value):
-    return lambda tensor: tensor.clone().index_put_(
-        (torch.tensor(1),) * tensor.dim(), tensor.new_tensor(value)
-    )
+    return lambda tensor: tensor.clone().index_put_((torch.tensor(1),) * tensor.dim(), tensor.new_tensor(value))
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_remaining_self_loops, scatter
 
 from graphadv_kernels import Adjacency, Graph, aggregate
-from tests.helpers import (
-    HARD_GRAPHS,
-    assert_all_close,
-    assert_close,
-    random_edges,
-    sampled,
-    with_gradients,
-)
+from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, random_edges, sampled, with_gradients
 
 MODES = [(None, False), (None, True), ("sym", False), ("sym", True), ("row", False), ("row", True)]
 
@@ -28,9 +21,7 @@ def check(target, edge_index, nodes, x, weight, *mode):
     oracle = Graph(edge_index, nodes, "reference")
     moved = x.to(target.device), weight.to(target.device)
     actual = with_gradients(lambda x, w: aggregate(graph, x, w, *mode), *moved)
-    expected = with_gradients(
-        lambda x, w: aggregate(oracle, x, w, *mode), x.double(), weight.double()
-    )
+    expected = with_gradients(lambda x, w: aggregate(oracle, x, w, *mode), x.double(), weight.double())
     assert actual[0].dtype == x.dtype
     assert all(tensor.isfinite().all() for tensor in actual)
     assert_all_close(actual, expected, x.dtype)
@@ -80,10 +71,16 @@ def test_widths_and_types(target, dtype, width):
 
 
 @sampled(
-    sources=range(1, 31), targets=range(1, 31), edges=range(0, 601),
-    heads=[(), (1,), (3,)], shared=(False, True), square=(False, True),
-    mode=MODES, order=[None, 0, 1], seed=range(0, 100),
-)  # fmt: skip
+    sources=range(1, 31),
+    targets=range(1, 31),
+    edges=range(0, 601),
+    heads=[(), (1,), (3,)],
+    shared=(False, True),
+    square=(False, True),
+    mode=MODES,
+    order=[None, 0, 1],
+    seed=range(0, 100),
+)
 def test_random_graphs(fused, sources, targets, edges, heads, shared, square, mode, order, seed):
     torch.manual_seed(seed)
     if square or mode[0] == "sym" or mode[1]:
@@ -92,14 +89,7 @@ def test_random_graphs(fused, sources, targets, edges, heads, shared, square, mo
     if order is not None:
         edge_index = edge_index[:, edge_index[order].argsort()]
     weight = torch.rand(edges, *(() if shared else heads)).double() + 0.01
-    check(
-        fused,
-        edge_index,
-        (sources, targets),
-        torch.randn(sources, *heads, 7).double(),
-        weight,
-        *mode,
-    )
+    check(fused, edge_index, (sources, targets), torch.randn(sources, *heads, 7).double(), weight, *mode)
 
 
 def test_heads_are_independent(target):
@@ -109,9 +99,7 @@ def test_heads_are_independent(target):
     out = aggregate(graph, x, weight, "sym", True)
     for head in range(3):
         assert_close(out[:, head], aggregate(graph, x[:, head], weight[:, head], "sym", True))
-    assert_close(
-        aggregate(graph, x)[:, 1], aggregate(graph, x[:, 1], torch.ones_like(weight[:, 0]))
-    )
+    assert_close(aggregate(graph, x)[:, 1], aggregate(graph, x[:, 1], torch.ones_like(weight[:, 0])))
 
 
 def test_strided_inputs_int32_ids_and_autocast(target):
@@ -129,8 +117,7 @@ def test_one_input_frozen(target, wanted):
     graph = Graph(edge_index.to(target.device), nodes, target.backend)
     x, weight = tensors = [tensor.to(target.device) for tensor in tensors]
     actual = with_gradients(
-        lambda v: aggregate(graph, *((x, v) if wanted else (v, weight)), "sym", True),
-        tensors[wanted],
+        lambda v: aggregate(graph, *((x, v) if wanted else (v, weight)), "sym", True), tensors[wanted]
     )
     assert_close(actual[1], expected[1 + wanted])
 
@@ -152,9 +139,7 @@ def test_two_forward_passes_retained_graph_and_output_changed_in_place(target):
         adjacency = Adjacency(graph, leaves[1])
         hidden = adjacency.aggregate(leaves[0], "sym", True).relu_()
         loss = (adjacency.aggregate(hidden, "sym", True) * aggregate(graph, *leaves)).sum()
-        return torch.autograd.grad(loss, leaves, retain_graph=True) + torch.autograd.grad(
-            loss, leaves
-        )
+        return torch.autograd.grad(loss, leaves, retain_graph=True) + torch.autograd.grad(loss, leaves)
 
     assert_all_close(twice(*target), twice("reference", "cpu"))
 
@@ -170,9 +155,7 @@ def test_higher_derivatives(fused, mode, heads):
         leaves = [tensor.to(device).requires_grad_() for tensor in (x, weight)]
         grads, found = [aggregate(graph, *leaves, *mode)], []
         for _ in range(3):
-            grads = torch.autograd.grad(
-                sum(g.sin().sum() for g in grads), leaves, create_graph=True
-            )
+            grads = torch.autograd.grad(sum(g.sin().sum() for g in grads), leaves, create_graph=True)
             found += grads
         return found
 

@@ -16,12 +16,12 @@ def pairs(merged, chosen):
 
 
 @sampled(
-    sizes=[[1], [2], [9], [12], [3, 4], [1, 8, 2, 5], [6, 6, 11]], mirrored=(False, True),
-    per_edge=[0.3, 1.0, 2.5, 100.0], key=range(0, 100),
-)  # fmt: skip
-def test_candidates_are_distinct_absent_pairs_within_one_graph(
-    target, sizes, mirrored, per_edge, key
-):
+    sizes=[[1], [2], [9], [12], [3, 4], [1, 8, 2, 5], [6, 6, 11]],
+    mirrored=(False, True),
+    per_edge=[0.3, 1.0, 2.5, 100.0],
+    key=range(0, 100),
+)
+def test_candidates_are_distinct_absent_pairs_within_one_graph(target, sizes, mirrored, per_edge, key):
     batch = torch.repeat_interleave(torch.tensor(sizes))
     edge_index = random_edges(len(batch), 3 * len(batch), key, loops=True)
     edge_index = edge_index[:, batch[edge_index[0]] == batch[edge_index[1]]]
@@ -35,9 +35,7 @@ def test_candidates_are_distinct_absent_pairs_within_one_graph(
     assert not set(drawn) & set(edges)
     assert all(i != j and batch[i] == batch[j] for i, j in drawn)
     assert torch.equal(torch.stack(merged.graph.outgoing.ends()).flip(0), merged.graph.edge_index())
-    assert torch.equal(
-        lay_out(base.weight, base.graph, merged.graph, 0), merged.weight.clamp(min=0)
-    )
+    assert torch.equal(lay_out(base.weight, base.graph, merged.graph, 0), merged.weight.clamp(min=0))
     if mirrored:
         assert torch.equal(merged.weight, merged.weight[merged.graph.outgoing.eid])
     if per_edge == 100 and edges:

@@ -6,16 +6,16 @@ from tests.helpers import assert_all_close, sampled, with_gradients
 
 
 @sampled(
-    rows=range(1, 41), width=[1, 2, 7, 32, 47, 1433], size=[1, 200],
+    rows=range(1, 41),
+    width=[1, 2, 7, 32, 47, 1433],
+    size=[1, 200],
     dtype=[torch.float32, torch.float64, torch.bfloat16],
-)  # fmt: skip
+)
 def test_matches_torch(target, rows, width, size, dtype):
     clean, logits = (size * torch.randn(2, rows, width, device=target.device)).to(dtype)
     expected = (clean.double() / 0.5).softmax(1)
     found = sharpened(clean, 0.5, target.backend)
-    assert_all_close(
-        found, [expected, F.cross_entropy(clean.double() / 0.5, expected)], found[0].dtype
-    )
+    assert_all_close(found, [expected, F.cross_entropy(clean.double() / 0.5, expected)], found[0].dtype)
     assert_all_close(
         with_gradients(lambda z: cross_entropy(z, found[0], target.backend), logits),
         with_gradients(lambda z: F.cross_entropy(z, expected), logits.double()),

@@ -7,19 +7,20 @@ from tests.helpers import assert_all_close, sampled, with_gradients
 
 
 @sampled(
-    rows=range(0, 41), width=[1, 7, 32, 47, 100], product=(False, True),
-    relu=(False, True), dropout=[0.0, 0.3],
+    rows=range(0, 41),
+    width=[1, 7, 32, 47, 100],
+    product=(False, True),
+    relu=(False, True),
+    dropout=[0.0, 0.3],
     dtype=[torch.float32, torch.float64, torch.bfloat16],
-)  # fmt: skip
+)
 def test_matches_reference(fused, rows, width, product, relu, dropout, dtype):
     tensors = [torch.randn(shape).to(dtype) for shape in ((rows, width), (width, width), (width,))]
 
     def run(backend, device):
         torch.manual_seed(1)
         return with_gradients(
-            lambda x, weight, bias: dense(
-                x, weight if product else None, bias, relu, dropout, backend
-            ),
+            lambda x, weight, bias: dense(x, weight if product else None, bias, relu, dropout, backend),
             *(tensor.to(device) for tensor in tensors),
         )
 
@@ -27,18 +28,14 @@ def test_matches_reference(fused, rows, width, product, relu, dropout, dtype):
 
 
 def test_product_of_many_rows():
-    x, weight, bias = (
-        torch.randint(-3, 4, shape).float() for shape in ((9000, 64), (48, 64), (48,))
-    )
+    x, weight, bias = (torch.randint(-3, 4, shape).float() for shape in ((9000, 64), (48, 64), (48,)))
 
     def run(backend):
         torch.manual_seed(1)
         return with_gradients(lambda *t: dense(*t, True, 0.5, backend), x, weight, bias)
 
     assert_all_close(run("cpu"), run("reference"), torch.float32)
-    assert torch.equal(
-        dense(x, weight, bias, True, backend="cpu"), F.linear(x, weight, bias).relu()
-    )
+    assert torch.equal(dense(x, weight, bias, True, backend="cpu"), F.linear(x, weight, bias).relu())
 
 
 @pytest.mark.parametrize("shape", [(500, 400), (1, 200_000)])
@@ -54,7 +51,5 @@ def test_second_derivatives(fused):
         torch.manual_seed(1)
         return dense(x, weight, bias, True, 0.3, fused.backend)
 
-    tensors = [
-        torch.randn(s, device=fused.device).double().requires_grad_() for s in ((5, 3), (4, 3), 4)
-    ]
+    tensors = [torch.randn(s, device=fused.device).double().requires_grad_() for s in ((5, 3), (4, 3), 4)]
     assert torch.autograd.gradgradcheck(layer, tensors, fast_mode=True)

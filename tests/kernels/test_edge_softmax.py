@@ -14,22 +14,16 @@ def test_matches_pyg(target, name, heads):
     scores = 30 * torch.randn(edge_index.shape[1], *heads).double()
     weight = torch.rand(len(scores)).double() + 0.1
     graph = Graph(edge_index.to(target.device), nodes, target.backend)
-    actual = with_gradients(
-        lambda s, w: edge_softmax(graph, s, w), scores.to(target.device), weight.to(target.device)
-    )
+    actual = with_gradients(lambda s, w: edge_softmax(graph, s, w), scores.to(target.device), weight.to(target.device))
     shape = (-1, *[1] * len(heads))
     expected = with_gradients(
-        lambda s, w: softmax(s + w.log().view(shape), edge_index[1], num_nodes=nodes),
-        scores,
-        weight,
+        lambda s, w: softmax(s + w.log().view(shape), edge_index[1], num_nodes=nodes), scores, weight
     )
     assert_all_close(actual, expected)
 
 
 def test_weight_zero_is_a_missing_edge_even_with_a_huge_score(target):
-    graph = Graph(
-        torch.tensor([[0, 1, 2, 0], [3, 3, 3, 1]], device=target.device), 4, target.backend
-    )
+    graph = Graph(torch.tensor([[0, 1, 2, 0], [3, 3, 3, 1]], device=target.device), 4, target.backend)
     scores, weight = torch.tensor([[1e4, 0, 0, 5], [0, 1, 3, 0]], device=target.device)
     out, *grads = with_gradients(lambda s, w: edge_softmax(graph, s, w), scores, weight)
     assert out.tolist() == [0, 0.25, 0.75, 0]
@@ -43,16 +37,8 @@ def test_attention_with_loops_to_second_order(fused, name):
 
     def run(backend, device):
         source, target, weight = leaves = [t.to(device).requires_grad_() for t in tensors]
-        shares = attention(
-            Adjacency(Graph(edge_index.to(device), nodes, backend), weight),
-            source,
-            target,
-            0.2,
-            True,
-        )
-        first = torch.autograd.grad(
-            sum(s.square().sum() for s in shares), leaves, create_graph=True
-        )
+        shares = attention(Adjacency(Graph(edge_index.to(device), nodes, backend), weight), source, target, 0.2, True)
+        first = torch.autograd.grad(sum(s.square().sum() for s in shares), leaves, create_graph=True)
         return *shares, *first, *torch.autograd.grad(sum(g.sin().sum() for g in first), leaves)
 
     assert_all_close(run(*fused), run("reference", "cpu"))
@@ -60,13 +46,7 @@ def test_attention_with_loops_to_second_order(fused, name):
 
 def test_opcheck_and_half_precision(fused):
     graph = Graph(random_edges(6, 20, loops=True).to(fused.device), 6, fused.backend)
-    tensors = [
-        torch.rand(s, device=fused.device, requires_grad=True) for s in ((20, 2), (20,), (6, 2))
-    ]
-    report = torch.library.opcheck(
-        torch.ops.graphadv.edge_softmax, (*tensors, list(graph.incoming), fused.backend)
-    )
+    tensors = [torch.rand(s, device=fused.device, requires_grad=True) for s in ((20, 2), (20,), (6, 2))]
+    report = torch.library.opcheck(torch.ops.graphadv.edge_softmax, (*tensors, list(graph.incoming), fused.backend))
     assert set(report.values()) == {"SUCCESS"}
-    assert_close(
-        edge_softmax(graph, tensors[0].bfloat16()), edge_softmax(graph, tensors[0]), torch.bfloat16
-    )
+    assert_close(edge_softmax(graph, tensors[0].bfloat16()), edge_softmax(graph, tensors[0]), torch.bfloat16)

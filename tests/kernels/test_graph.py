@@ -30,9 +30,7 @@ def test_schedule_covers_each_slot_once(degrees):
     ptr = torch.tensor([0, *degrees]).cumsum(0).int()
     edges = sum(degrees)
     pieces = schedule(ptr, edges)[: len(degrees) + edges // PIECE_EDGES].tolist()
-    covered = [
-        (slot, row) for row, first, count, _ in pieces for slot in range(first, first + count)
-    ]
+    covered = [(slot, row) for row, first, count, _ in pieces for slot in range(first, first + count)]
     rows = torch.repeat_interleave(torch.tensor(degrees)).tolist()
     assert sorted(covered) == list(enumerate(rows))
     assert {piece[0] for piece in pieces} - {-1} == set(range(len(degrees)))

@@ -42,9 +42,7 @@ def test_compiles_without_a_graph_break(target, inside):
     tensors = torch.randn(9, 7).to(target.device), torch.rand(graph.num_edges).to(target.device)
     torch.compiler.reset()
     compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
-    assert_all_close(
-        with_gradients(compiled, *tensors), with_gradients(network, *tensors), torch.float32
-    )
+    assert_all_close(with_gradients(compiled, *tensors), with_gradients(network, *tensors), torch.float32)
 
 
 def test_step_compiles():

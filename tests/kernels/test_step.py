@@ -11,9 +11,12 @@ from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, sampled
 
 
 @sampled(
-    count=range(0, 201), each=(False, True), upper=[1.0, math.inf],
-    dtype=[torch.float32, torch.float64, torch.bfloat16], seed=range(0, 100),
-)  # fmt: skip
+    count=range(0, 201),
+    each=(False, True),
+    upper=[1.0, math.inf],
+    dtype=[torch.float32, torch.float64, torch.bfloat16],
+    seed=range(0, 100),
+)
 def test_step_and_projection(target, count, each, upper, dtype, seed):
     torch.manual_seed(seed)
     clean, value, eps = torch.rand(3, count, device=target.device).to(dtype)
@@ -38,20 +41,14 @@ def test_bounds_strides_and_nan(target):
 def test_autograd_notices_a_step_between_forward_and_backward(target):
     value = torch.ones(4, device=target.device, requires_grad=True)
     loss = (value * value).sum()
-    sign_step_(
-        value, value.detach().clone(), value.detach().clone(), 0.1, 0.1, backend=target.backend
-    )
+    sign_step_(value, value.detach().clone(), value.detach().clone(), 0.1, 0.1, backend=target.backend)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [
-        ({"grad": torch.ones(3)}, "grad has shape"),
-        ({"eps": -1}, "eps must be"),
-        ({"grad": None}, "grad must be"),
-    ],
+    [({"grad": torch.ones(3)}, "grad has shape"), ({"eps": -1}, "eps must be"), ({"grad": None}, "grad must be")],
 )
 def test_bad_input_is_named(change, message):
     arguments = {name: torch.ones(2) for name in ("value", "grad", "clean")}
@@ -95,9 +92,7 @@ def test_graph_step_follows_the_whole_gradient(target, mirrored):
     grad = grad + grad[base.graph.outgoing.eid] if mirrored else grad
     source, row = base.graph.edge_index()
     eps = 0.5 * (source != row).double()
-    expected = sign_step_(
-        weight.detach().clone(), grad, base.weight, eps, eps, upper=1, backend="reference"
-    )
+    expected = sign_step_(weight.detach().clone(), grad, base.weight, eps, eps, upper=1, backend="reference")
 
     out = Adjacency(base.graph, weight, degree).aggregate(x, "sym", True)
     grads = torch.autograd.grad(out.sin().sum(), (weight, degree))

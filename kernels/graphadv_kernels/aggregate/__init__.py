@@ -43,9 +43,7 @@ class Adjacency:
     `degree`, if given, stands for the weighted in-degree, and gradients stop there.
     """
 
-    def __init__(
-        self, graph: Graph, weight: Tensor | None = None, degree: Tensor | None = None
-    ) -> None:
+    def __init__(self, graph: Graph, weight: Tensor | None = None, degree: Tensor | None = None) -> None:
         if not isinstance(graph, Graph):
             raise ValueError(f"graph must be a Graph, not {type(graph).__name__}")
         if weight is not None:
@@ -53,9 +51,7 @@ class Adjacency:
         self.graph, self.weight, self.degree = graph, weight, degree
         self._scales: dict[tuple[object, ...], Tensor] = {}
 
-    def aggregate(
-        self, x: Tensor, norm: str | None = None, self_loops: bool | float | Tensor = False
-    ) -> Tensor:
+    def aggregate(self, x: Tensor, norm: str | None = None, self_loops: bool | float | Tensor = False) -> Tensor:
         """See `graphadv_kernels.aggregate`."""
         graph, factors = self.graph, self._factors(x, norm, self_loops)
         if graph.backend == "reference" or 0 in x.shape[1:]:
@@ -72,9 +68,7 @@ class Adjacency:
             return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, shares)
         if graph.num_sources != graph.num_targets:
             raise ValueError(f"hops need a square graph, not {graph}")
-        factors = (
-            None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops)
-        )
+        factors = (None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops))
         return FusedHops.apply(x, shares, *factors, graph.topology, norm == "sym", graph.backend)
 
     def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:
@@ -88,11 +82,7 @@ class Adjacency:
         if weight is not None and weight.dtype != real:
             weight = weight.to(real)
         scale = None if norm is None else self.scale(norm, self_loops, real)
-        if (
-            x.dim() == 2
-            and (weight is None or weight.dim() == 1)
-            and (loops is None or loops.dim() == 1)
-        ):
+        if x.dim() == 2 and (weight is None or weight.dim() == 1) and (loops is None or loops.dim() == 1):
             return weight, scale, loops
         return _per_head(weight, x), _per_head(scale, x), _per_head(loops, x)
 
@@ -118,10 +108,7 @@ class Adjacency:
         """Each target's degree, loops included, to the power that `norm` asks for."""
         if norm not in _POWERS:
             raise ValueError(f"norm must be None, 'sym' or 'row', not {norm!r}")
-        mode = (
-            torch.is_grad_enabled(),
-            torch.compiler.is_compiling() or torch.is_inference_mode_enabled(),
-        )
+        mode = (torch.is_grad_enabled(), torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
         key = None if isinstance(self_loops, Tensor) else (norm, float(self_loops), dtype, mode)
         if key in self._scales:
             return self._scales[key]
@@ -147,9 +134,7 @@ class Adjacency:
     def loops(self, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor | None:
         """The weight of the loop that is added to each node."""
         if isinstance(self_loops, Tensor):
-            check_values(
-                "self_loops", self_loops, self.graph, self.graph.num_targets, "nodes", (1, 2)
-            )
+            check_values("self_loops", self_loops, self.graph, self.graph.num_targets, "nodes", (1, 2))
             return self_loops.to(dtype)
         if not self_loops:
             return None
@@ -157,9 +142,7 @@ class Adjacency:
         return missing if self_loops == 1 else missing * self_loops
 
 
-def check_values(
-    name: str, values: Tensor, graph: Graph, count: int, of: str, dims: tuple[int, int]
-) -> None:
+def check_values(name: str, values: Tensor, graph: Graph, count: int, of: str, dims: tuple[int, int]) -> None:
     """Refuse anything but a dense float tensor on the graph's device with `count` rows."""
     if not isinstance(values, Tensor) or values.layout != torch.strided:
         kind = values.layout if isinstance(values, Tensor) else type(values).__name__

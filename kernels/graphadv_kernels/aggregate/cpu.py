@@ -15,9 +15,7 @@ _TILE = 256  # features summed in registers at once
 
 
 @kernel
-def _gather(
-    dtype: torch.dtype, width: int, sums: bool, dots: bool, many_heads: bool
-) -> Callable[..., None]:
+def _gather(dtype: torch.dtype, width: int, sums: bool, dots: bool, many_heads: bool) -> Callable[..., None]:
     """`gather` over `width` features from `offset` on. A task owns a range of rows.
 
     Tiles after the first add to the dot products that the earlier ones wrote.

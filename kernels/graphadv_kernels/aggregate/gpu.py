@@ -84,9 +84,7 @@ def gather_kernel(
     if out is not None:
         offset = head * WIDTH + feature[None, :]
         result *= outer[:, None]
-        store_sum(
-            out, out_partials, row[:, None], partial[:, None], HEADS * WIDTH, offset, result, inside
-        )
+        store_sum(out, out_partials, row[:, None], partial[:, None], HEADS * WIDTH, offset, result, inside)
     if flow is not None:
         flowed = tl.sum(flowing, 1)
         if OFFSET > 0:
@@ -138,9 +136,7 @@ def tile_shapes(features: int) -> list[dict[str, int]]:
     """The tuning space: 16 or 32 values for each thread, from few rows or from many."""
     if tiles.INTERPRETED:
         edges = 64 if features <= 64 else 16
-        return [
-            {"PIECES": min(256, (1 << 18) // (edges * features)), "EDGES": edges, "num_warps": 4}
-        ]
+        return [{"PIECES": min(256, (1 << 18) // (edges * features)), "EDGES": edges, "num_warps": 4}]
     return [
         {"PIECES": min(max(tile // (edges * features), 1), 64), "EDGES": edges, "num_warps": warps}
         for tile, edges, warps in ((2048, 4, 4), (4096, 8, 4), (1024, 2, 2))
@@ -159,10 +155,7 @@ def _tuned_shape(launch: Any, signature: tuple[Any, ...], shapes: list[Any], edg
         name = repr((signature, shapes, gather_kernel.cache_key)).encode()
         store = triton.runtime.cache.get_cache_manager(hashlib.sha256(name).hexdigest())
         if not store.has_file("shape"):
-            times = [
-                triton.testing.do_bench(functools.partial(launch, s), warmup=5, rep=20)
-                for s in shapes
-            ]
+            times = [triton.testing.do_bench(functools.partial(launch, s), warmup=5, rep=20) for s in shapes]
             store.put(str(times.index(min(times))), "shape", binary=False)
         _tuned[signature] = shapes[int(Path(store.get_file("shape")).read_text())]
     return _tuned[signature]
@@ -200,9 +193,7 @@ def gather(
 def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:
     partials = tiles.scratch(csr, out, heads)
     with tiles.on_device(out):
-        tiles.over_pieces(
-            row_sum_kernel, csr, heads, csr.eid, values, factors, out, partials, heads
-        )
+        tiles.over_pieces(row_sum_kernel, csr, heads, csr.eid, values, factors, out, partials, heads)
         tiles.join(csr, partials, out)
 
 

@@ -5,6 +5,7 @@ hops side by side, and takes the weights' gradient from one pass over the edges.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -31,15 +32,13 @@ class FusedHops(torch.autograd.Function):
     """After `x` and `shares`, the arguments are those of the aggregation operator."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, shares: Tensor, weight: Any, scale: Any, loops: Any, *rest: Any
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, shares: Tensor, weight: Any, scale: Any, loops: Any, *rest: Any) -> Tensor:
         topology, symmetric, backend = ctx.rest = rest
         gather, incoming = bodies("aggregate", backend).gather, directions(topology)[0]
         states = empty((len(shares), *x.shape), x)
         each = states.unbind()
         each[0].copy_(x)
-        for before, after in zip(each, each[1:], strict=False):
+        for before, after in pairwise(each):
             gather(incoming, 1, before, weight, scale, scale if symmetric else None, loops, after)
         ctx.save_for_backward(x, shares, weight, scale, loops, states)
         return torch.mm(shares[None].to(x.dtype), states.flatten(1)).view(x.shape)
@@ -57,14 +56,10 @@ class FusedHops(torch.autograd.Function):
 
         _, shares, weight, scale, loops = inputs
         gather, outgoing = bodies("aggregate", backend).gather, directions(topology)[1]
-        grads = torch.mul(
-            shares.to(grad.dtype)[:, None, None], grad, out=empty(states.shape, states)
-        )
+        grads = torch.mul(shares.to(grad.dtype)[:, None, None], grad, out=empty(states.shape, states))
         each, arriving = grads.unbind(), empty(grad.shape, states)
         for hop in range(len(each) - 1, 0 if wanted[0] else 1, -1):
-            gather(
-                outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, arriving
-            )
+            gather(outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, arriving)
             each[hop - 1].add_(arriving)
         result = [
             each[0],
@@ -75,12 +70,5 @@ class FusedHops(torch.autograd.Function):
         ]
         if any(wanted[2:]):
             sides = (t.transpose(0, 1).flatten(1) for t in (grads[1:], states[:-1]))
-            result[2:] = aggregate_backward_op(
-                *sides, weight, scale, loops, *ctx.rest, False, True
-            )[1:]
-        return (
-            *(g if want else None for g, want in zip(result, wanted, strict=True)),
-            None,
-            None,
-            None,
-        )
+            result[2:] = aggregate_backward_op(*sides, weight, scale, loops, *ctx.rest, False, True)[1:]
+        return (*(g if want else None for g, want in zip(result, wanted, strict=True)), None, None, None)

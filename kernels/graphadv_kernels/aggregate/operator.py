@@ -41,9 +41,7 @@ def _aggregate(
     incoming, _ = directions(topology)
     x, weight, scale, loops = _dense(x, weight, scale, loops)
     out = empty((incoming.rows, *x.shape[1:]), x)
-    bodies("aggregate", backend).gather(
-        incoming, _heads(x), x, weight, scale, scale if symmetric else None, loops, out
-    )
+    bodies("aggregate", backend).gather(incoming, _heads(x), x, weight, scale, scale if symmetric else None, loops, out)
     return out
 
 
@@ -159,14 +157,10 @@ def _edge_dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx, aggregate_op(x, grad, None, None, ctx.topology, False, ctx.backend), None, None
 
 
-def _aggregate_fake(
-    x: Tensor, weight: Any, scale: Any, loops: Any, topology: Any, *_: Any
-) -> Tensor:
+def _aggregate_fake(x: Tensor, weight: Any, scale: Any, loops: Any, topology: Any, *_: Any) -> Tensor:
     return x.new_empty(directions(topology)[0].rows, *x.shape[1:])
 
 
 aggregate_op = Operator("aggregate", _aggregate, _aggregate_fake, _save, _backward)
-aggregate_backward_op = Operator(
-    "aggregate_backward", _aggregate_backward, _aggregate_backward_fake
-)
+aggregate_backward_op = Operator("aggregate_backward", _aggregate_backward, _aggregate_backward_fake)
 edge_dot_op = Operator("edge_dot", _edge_dot, _edge_dot_fake, _edge_dot_save, _edge_dot_backward)

@@ -23,12 +23,7 @@ def coefficients(
 
 
 def aggregate(
-    incoming: CSR,
-    x: Tensor,
-    weight: Tensor | None,
-    scale: Tensor | None,
-    loops: Tensor | None,
-    symmetric: bool,
+    incoming: CSR, x: Tensor, weight: Tensor | None, scale: Tensor | None, loops: Tensor | None, symmetric: bool
 ) -> Tensor:
     source, target = incoming.ends()
     values = x.to(sum_dtype(x.dtype))

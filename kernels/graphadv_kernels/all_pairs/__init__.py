@@ -43,8 +43,7 @@ class AbsentPairs:
         if degree_grad is not None:
             self.factors.append((degree_grad[None], self.like.new_ones(1, n)))
         left, right = (
-            torch.cat([self.like.new_empty(0, n), *(pair[side] for pair in self.factors)])
-            for side in (0, 1)
+            torch.cat([self.like.new_empty(0, n), *(pair[side] for pair in self.factors)]) for side in (0, 1)
         )
         self.factors = []
         for codes, order in reversed(self.codes):
@@ -89,9 +88,7 @@ class FullAdjacency(Adjacency):
         out = super().aggregate(x, norm, self_loops)
         values = x.flatten(1).to(self.pairs.like.dtype)
         scale = 1 if norm is None else self.scale(norm, self_loops, values.dtype)[:, None]
-        absent = _PairSum.apply(
-            values * scale if norm == "sym" else values, self.degree, self.pairs
-        )
+        absent = _PairSum.apply(values * scale if norm == "sym" else values, self.degree, self.pairs)
         return out + (absent * scale).view(out.shape).to(out.dtype)
 
     def hops(self, x: Tensor, shares: Tensor, norm: str | None, self_loops: bool) -> Tensor:

@@ -6,28 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphadv_kernels.all_pairs.codes import (
-    AS_GIVEN,
-    FIXED,
-    FROM_EPS,
-    FROM_NOISE,
-    FROM_ZERO,
-    SYMMETRIC,
-    Box,
-)
+from graphadv_kernels.all_pairs.codes import AS_GIVEN, FIXED, FROM_EPS, FROM_NOISE, FROM_ZERO, SYMMETRIC, Box
 from graphadv_kernels.runtime.launcher import Bytes, Reals, kernel, task_count, thread_count
 from graphadv_kernels.runtime.noise import pair_bits, signed_unit
 from graphadv_kernels.runtime.shares import device_function, even_share, with_sign
-from graphadv_kernels.runtime.vectors import (
-    BLOCK,
-    convert,
-    count_from,
-    load_block,
-    store_block,
-    total,
-    where,
-    zeros,
-)
+from graphadv_kernels.runtime.vectors import BLOCK, convert, count_from, load_block, store_block, total, where, zeros
 
 _PANEL = 512  # columns whose factors stay in the cache while a task walks its rows
 
@@ -39,15 +22,7 @@ def _clamped(value: Any, eps: float) -> Any:
 
 @device_function
 def _decode(
-    code: Any,
-    row: int,
-    col: int,
-    order: int,
-    eps: float,
-    step: float,
-    start: float,
-    key: int,
-    like: Any,
+    code: Any, row: int, col: int, order: int, eps: float, step: float, start: float, key: int, like: Any
 ) -> Any:
     cols = count_from(col, BLOCK)
     first = cols
@@ -115,9 +90,7 @@ def _pair_step(dtype: torch.dtype) -> Callable[..., None]:
                     code = convert(load_block(codes, row * n + col, n - col), degree)
                     code = where(count_from(col, BLOCK) < n, code, FIXED)
                     sign = where(code >= FIXED, 0, with_sign(zero + 1, slope + back))
-                    moved = (
-                        _decode(code, row, col, order, eps, step, start, key, degree) + sign * step
-                    )
+                    moved = _decode(code, row, col, order, eps, step, start, key, degree) + sign * step
                     code = where(moved < 0, FROM_ZERO, where(moved > eps, FROM_EPS, code + sign))
                     store_block(codes, row * n + col, convert(code, codes), n - col)
                     summed += _clamped(moved, eps)
@@ -133,9 +106,7 @@ def pair_sum(codes: Tensor, order: int, box: Box, columns: Tensor, out: Tensor) 
     _pair_sum(out.dtype)(tasks, codes, n, order, *box, columns, width, out, scratch)
 
 
-def pair_step(
-    codes: Tensor, order: int, box: Box, left: Tensor, right: Tensor, degree: Tensor
-) -> None:
+def pair_step(codes: Tensor, order: int, box: Box, left: Tensor, right: Tensor, degree: Tensor) -> None:
     n = len(codes)
     tasks = min(task_count(n * n), n // 32 + 1)
     _pair_step(degree.dtype)(tasks, codes, n, order, *box, left, right, len(left), degree)

@@ -44,12 +44,8 @@ def pair_sum_kernel(
         cols = done + tl.arange(0, COLS)
         col = cols[None, :]
         code = tl.load(codes + row * n + col, (row < n) & (col < n), other=FIXED).to(tl.int32)
-        value = _decode(
-            code, row, col, number(eps, REAL), number(step, REAL), number(start, REAL), key, ORDER
-        )
-        x = tl.load(
-            columns + feature * n + cols[:, None], (feature < width) & (cols[:, None] < n), other=0
-        )
+        value = _decode(code, row, col, number(eps, REAL), number(step, REAL), number(start, REAL), key, ORDER)
+        x = tl.load(columns + feature * n + cols[:, None], (feature < width) & (cols[:, None] < n), other=0)
         if tl.float64 == REAL:
             summed += tl.sum(value[:, :, None] * x[None, :, :], 1)
         else:
@@ -74,13 +70,9 @@ def pair_step_kernel(
         slope, back, term = tl.zeros((ROWS, COLS), REAL), tl.zeros((ROWS, COLS), REAL), 0
         while term < rank:
             at = tl.cast(term, tl.int64) * n
-            slope += tl.load(left + at + row, row < n, other=0) * tl.load(
-                right + at + col, col < n, other=0
-            )
+            slope += tl.load(left + at + row, row < n, other=0) * tl.load(right + at + col, col < n, other=0)
             if ORDER == SYMMETRIC:
-                back += tl.load(right + at + row, row < n, other=0) * tl.load(
-                    left + at + col, col < n, other=0
-                )
+                back += tl.load(right + at + row, row < n, other=0) * tl.load(left + at + col, col < n, other=0)
             term += 1
         live = (row < n) & (col < n)
         code, slope = tl.load(codes + row * n + col, live, other=FIXED).to(tl.int32), slope + back
@@ -106,9 +98,7 @@ def pair_sum(codes: Tensor, order: int, box: Box, columns: Tensor, out: Tensor) 
         )
 
 
-def pair_step(
-    codes: Tensor, order: int, box: Box, left: Tensor, right: Tensor, degree: Tensor
-) -> None:
+def pair_step(codes: Tensor, order: int, box: Box, left: Tensor, right: Tensor, degree: Tensor) -> None:
     with tiles.on_device(degree):
         pair_step_kernel[(triton.cdiv(len(codes), _TILE[0]),)](
             codes, len(codes), *_box(box), left, right, len(left), degree, order, *_TILE

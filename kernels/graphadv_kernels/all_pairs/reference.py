@@ -3,15 +3,7 @@
 import torch
 from torch import Tensor
 
-from graphadv_kernels.all_pairs.codes import (
-    AS_GIVEN,
-    FIXED,
-    FROM_EPS,
-    FROM_NOISE,
-    FROM_ZERO,
-    SYMMETRIC,
-    Box,
-)
+from graphadv_kernels.all_pairs.codes import AS_GIVEN, FIXED, FROM_EPS, FROM_NOISE, FROM_ZERO, SYMMETRIC, Box
 from graphadv_kernels.runtime.noise import pair_bits, signed_unit
 
 
@@ -35,17 +27,11 @@ def pair_sum(codes: Tensor, order: int, box: Box, columns: Tensor, out: Tensor) 
         out[rows] = weights(codes, rows, order, box, out.dtype) @ columns.t()
 
 
-def pair_step(
-    codes: Tensor, order: int, box: Box, left: Tensor, right: Tensor, degree: Tensor
-) -> None:
+def pair_step(codes: Tensor, order: int, box: Box, left: Tensor, right: Tensor, degree: Tensor) -> None:
     for rows in _bands(codes):
         slope = left[:, rows].t() @ right
         sign = (slope + right[:, rows].t() @ left if order == SYMMETRIC else slope).sign()
         sign = sign.masked_fill(codes[rows] == FIXED, 0)
         moved = weights(codes, rows, order, box, degree.dtype) + sign * box.step
-        code = (
-            (codes[rows] + sign)
-            .masked_fill(moved < 0, FROM_ZERO)
-            .masked_fill(moved > box.eps, FROM_EPS)
-        )
+        code = (codes[rows] + sign).masked_fill(moved < 0, FROM_ZERO).masked_fill(moved > box.eps, FROM_EPS)
         codes[rows], degree[rows] = code.to(codes.dtype), moved.clamp(0, box.eps).sum(1)

@@ -18,9 +18,7 @@ from graphadv_kernels.runtime.backends import bodies
 from graphadv_kernels.runtime.noise import mix
 
 
-def with_candidates(
-    base: Canonical, per_edge: float, key: int, batch: Tensor | None = None
-) -> Canonical:
+def with_candidates(base: Canonical, per_edge: float, key: int, batch: Tensor | None = None) -> Canonical:
     """`base` with `per_edge` random pairs for each of its edges, less those that are edges already.
 
     Candidates have clean weight 0, and void slots −∞. `batch` gives each node's graph, and no

@@ -26,11 +26,7 @@ def _lay(dtype: torch.dtype) -> Callable[..., None]:
         extra = 2 * rounds
         for node in range(*row_share(ptr, nodes, task, tasks)):
             shift, start, length = extra * node, first[node], np.int64(size[node])
-            here, tail, out_tail = (
-                place[node] - start,
-                ptr[node + 1] + shift,
-                out_ptr[node + 1] + shift,
-            )
+            here, tail, out_tail = (place[node] - start, ptr[node + 1] + shift, out_ptr[node + 1] + shift)
             for k in range(extra):
                 distance, ahead = k // 2 + 1, k % 2 == 0
                 there = here + distance if ahead else here - distance
@@ -47,12 +43,7 @@ def _lay(dtype: torch.dtype) -> Callable[..., None]:
                 new_col[slot + shift], new_weight[slot + shift] = col[slot], weight[slot]
                 there = place[col[slot]] - start
                 gap = there - here + length * (there < here)
-                if (
-                    (min(gap, length - gap) <= rounds)
-                    & (gap != 0)
-                    & (there >= 0)
-                    & (there < length)
-                ):
+                if (min(gap, length - gap) <= rounds) & (gap != 0) & (there >= 0) & (there < length):
                     if gap <= rounds:
                         new_weight[tail + 2 * (gap - 1)] = -np.inf
                     if length - gap <= rounds:
@@ -101,7 +92,5 @@ def _lay_values(dtype: torch.dtype) -> Callable[..., None]:
 def lay_values(csr: CSR, extra: int, values: Tensor, fill: float | Tensor) -> Tensor:
     out = empty((csr.edges + extra * csr.rows, *values.shape[1:]), values)
     width = out.numel() // len(out)
-    _lay_values(out.dtype)(
-        task_count(out.numel()), csr.ptr, csr.rows, extra, width, values, float(fill), out
-    )
+    _lay_values(out.dtype)(task_count(out.numel()), csr.ptr, csr.rows, extra, width, values, float(fill), out)
     return out

@@ -20,9 +20,7 @@ def sharpened(logits: Tensor, temperature: float, backend: str) -> tuple[Tensor,
         return reference.sharpened(logits, temperature)
     real = sum_dtype(logits.dtype)
     target, each = empty(logits.shape, logits, real), empty(logits.shape[:1], logits, real)
-    bodies("cross_entropy", backend).softmax(
-        logits.contiguous(), 1 / temperature, target, None, each
-    )
+    bodies("cross_entropy", backend).softmax(logits.contiguous(), 1 / temperature, target, None, each)
     return target, each.mean()
 
 

@@ -56,8 +56,6 @@ def _softmax(dtype: torch.dtype) -> Callable[..., None]:
     return body
 
 
-def softmax(
-    logits: Tensor, scale: float, target: Tensor, slope: Tensor | None, each: Tensor
-) -> None:
+def softmax(logits: Tensor, scale: float, target: Tensor, slope: Tensor | None, each: Tensor) -> None:
     tasks = task_count(logits.numel() + 64 * len(logits))
     _softmax(logits.dtype)(tasks, *logits.shape, logits, scale, target, slope, each)

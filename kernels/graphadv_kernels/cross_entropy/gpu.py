@@ -22,17 +22,13 @@ def softmax_kernel(
         z = tl.load(logits + row * width + col, (row < rows) & (col < width), other=0).to(REAL)
         z = tl.where(col < width, z * number(scale, REAL), -float("inf"))
         higher = tl.maximum(peak, tl.max(z, 1, keep_dims=True))
-        normaliser = normaliser * tl.exp(peak - higher) + tl.sum(
-            tl.exp(z - higher), 1, keep_dims=True
-        )
+        normaliser = normaliser * tl.exp(peak - higher) + tl.sum(tl.exp(z - higher), 1, keep_dims=True)
         peak, done = higher, done + COLS
     matched, done = tl.zeros((ROWS, 1), REAL), 0
     while done < width:
         col = done + tl.arange(0, COLS)[None, :]
         at, live = row * width + col, (row < rows) & (col < width)
-        z = tl.where(
-            live, tl.load(logits + at, live, other=0).to(REAL) * number(scale, REAL) - peak, 0
-        )
+        z = tl.where(live, tl.load(logits + at, live, other=0).to(REAL) * number(scale, REAL) - peak, 0)
         wanted = tl.exp(z) / normaliser
         if slope is None:
             tl.store(target + at, wanted, live)
@@ -44,9 +40,7 @@ def softmax_kernel(
     tl.store(each + row, tl.log(normaliser) - matched, row < rows)
 
 
-def softmax(
-    logits: Tensor, scale: float, target: Tensor, slope: Tensor | None, each: Tensor
-) -> None:
+def softmax(logits: Tensor, scale: float, target: Tensor, slope: Tensor | None, each: Tensor) -> None:
     rows, width = logits.shape
     tile = tiles.row_tile(width)
     with tiles.on_device(logits):

@@ -19,9 +19,7 @@ from graphadv_kernels.runtime.operators import is_traced
 
 _CHUNK_BYTES = 3 << 20  # so much of a product is still in the cache for the next pass over it
 # For fp32, torch's `mm` calls MKL, which runs at half of oneDNN's speed on AMD's AVX-512 CPUs.
-_ONEDNN = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def dense(
@@ -65,9 +63,7 @@ def _product(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     return torch.mm(x, weight.t(), out=out)
 
 
-def _dense(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, noise: Any, backend: str
-) -> Tensor:
+def _dense(x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, noise: Any, backend: str) -> Tensor:
     activate, x = bodies("dense", backend).activate, x.contiguous()
     out = empty(x.shape if weight is None else (x.shape[0], weight.shape[0]), x)
     if weight is None:
@@ -116,9 +112,9 @@ def _fused_backward(ctx: Any, grad: Tensor, x: Any, weight: Any, out: Any) -> tu
         return result
 
     if weight is None:
-        dx = masked(slice(0, None))
-        return dx, None, dx.sum(0) if wants_bias else None
-    dx = empty((len(grad), weight.shape[1]), grad) if wants_x else None
+        whole = masked(slice(0, None))
+        return whole, None, whole.sum(0) if wants_bias else None
+    dx: Any = empty((len(grad), weight.shape[1]), grad) if wants_x else None
     dweight = torch.zeros_like(weight, dtype=real) if wants_weight else None
     dbias = weight.new_zeros(len(weight), dtype=real) if wants_bias else None
     transposed = weight.t().contiguous()

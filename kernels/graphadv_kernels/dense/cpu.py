@@ -8,14 +8,7 @@ from torch import Tensor
 from graphadv_kernels.runtime.launcher import Reals, Stored, kernel, task_count
 from graphadv_kernels.runtime.noise import mix
 from graphadv_kernels.runtime.shares import even_share
-from graphadv_kernels.runtime.vectors import (
-    BLOCK,
-    count_from,
-    given,
-    load_block,
-    store_block,
-    where,
-)
+from graphadv_kernels.runtime.vectors import BLOCK, count_from, given, load_block, store_block, where
 
 
 @kernel

@@ -7,9 +7,7 @@ from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.runtime.noise import pair_bits
 
 
-def activated(
-    x: Tensor, bias: Tensor | None, relu: bool, drop: int, scale: float, key: int
-) -> Tensor:
+def activated(x: Tensor, bias: Tensor | None, relu: bool, drop: int, scale: float, key: int) -> Tensor:
     out = x.to(sum_dtype(x.dtype))
     out = out if bias is None else out + bias
     out = out.relu() if relu else out

@@ -45,22 +45,14 @@ def attention(
         loops = source[:both].to(real)
         for term in (target, loop_scores):
             loops = loops if term is None else loops + term[:both]
-        loops = F.pad(
-            F.leaky_relu(loops, slope), (0, 0, 0, graph.num_targets - both), value=-float("inf")
-        )
-    return _softmax(
-        adjacency,
-        F.leaky_relu(scores if edge_scores is None else scores + edge_scores, slope),
-        loops,
-    )
+        loops = F.pad(F.leaky_relu(loops, slope), (0, 0, 0, graph.num_targets - both), value=-float("inf"))
+    return _softmax(adjacency, F.leaky_relu(scores if edge_scores is None else scores + edge_scores, slope), loops)
 
 
 def _softmax(adjacency: Adjacency, scores: Tensor, loops: Tensor | None) -> tuple[Tensor, Tensor]:
     graph, weight, real = adjacency.graph, adjacency.sparse_weight(), sum_dtype(scores.dtype)
     if weight is not None and weight.dim() != 1:
-        raise ValueError(
-            f"edge_weight must have one value for each edge, not {tuple(weight.shape)}"
-        )
+        raise ValueError(f"edge_weight must have one value for each edge, not {tuple(weight.shape)}")
     inputs = scores.to(real), None if weight is None else weight.to(real), loops
     if graph.backend == "reference":
         on_edges, on_loops = reference.shares(graph.incoming, *inputs)
@@ -70,11 +62,7 @@ def _softmax(adjacency: Adjacency, scores: Tensor, loops: Tensor | None) -> tupl
 
 
 def _shares(
-    scores: Tensor,
-    weight: Tensor | None,
-    loops: Tensor | None,
-    csr: list[Tensor | None],
-    backend: str,
+    scores: Tensor, weight: Tensor | None, loops: Tensor | None, csr: list[Tensor | None], backend: str
 ) -> tuple[Tensor, Tensor]:
     """exp(s(e)) / Σ w · exp(s): the softmax short of the edge's own weight, which may be 0."""
     incoming = CSR._make(csr)

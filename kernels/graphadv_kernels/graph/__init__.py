@@ -21,9 +21,7 @@ class Graph:
     `edge_index`, and never changes.
     """
 
-    def __init__(
-        self, edge_index: Tensor, num_nodes: int | tuple[int, int], backend: str = "auto"
-    ) -> None:
+    def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int], backend: str = "auto") -> None:
         sources, targets = _check(edge_index, num_nodes)
         backend = resolve_backend(backend, edge_index.device)
         if is_traced(edge_index):
@@ -35,9 +33,7 @@ class Graph:
             self._adopt(*_sort(edge_index, sources, targets, backend), backend)
 
     @classmethod
-    def from_sorted(
-        cls, incoming: CSR, outgoing: CSR, missing_loops: Tensor, backend: str
-    ) -> "Graph":
+    def from_sorted(cls, incoming: CSR, outgoing: CSR, missing_loops: Tensor, backend: str) -> "Graph":
         """A graph from parts that a kernel made. Nothing is checked."""
         graph = cls.__new__(cls)
         graph._adopt(incoming, outgoing, missing_loops, backend)
@@ -52,9 +48,7 @@ class Graph:
 
     def reversed(self) -> "Graph":
         """The same edges in the same order, pointing the other way. Nothing is sorted again."""
-        missing = torch.nn.functional.pad(
-            self.missing_loops, (0, self.num_sources - self.num_targets), value=1
-        )
+        missing = torch.nn.functional.pad(self.missing_loops, (0, self.num_sources - self.num_targets), value=1)
         return Graph.from_sorted(self.outgoing, self.incoming, missing, self.backend)
 
     def edge_index(self) -> Tensor:
@@ -81,9 +75,7 @@ def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
         raise ValueError(f"edge_index must be int64 or int32, not {edge_index.dtype}")
     sizes = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
     try:
-        sources, targets = (
-            n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in sizes
-        )
+        sources, targets = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in sizes)
     except (TypeError, ValueError):
         raise ValueError(f"num_nodes must be an integer or two, not {num_nodes!r}") from None
     if not (0 <= sources <= MAX_SIZE and 0 <= targets <= MAX_SIZE):
@@ -113,9 +105,7 @@ def _refuse_ids(ids: Tensor, count: int, end: int) -> None:
     wrong = ((ids < 0) | (ids >= count)).nonzero()
     if len(wrong):
         edge = int(wrong[0])
-        raise ValueError(
-            f"edge_index[{end}, {edge}] is {int(ids[edge])}, but node ids must be in [0, {count})"
-        )
+        raise ValueError(f"edge_index[{end}, {edge}] is {int(ids[edge])}, but node ids must be in [0, {count})")
 
 
 def _sort_edges(edge_index: Tensor, sources: int, targets: int, backend: str) -> list[Tensor]:

@@ -5,14 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from graphadv_kernels.runtime.launcher import (
-    Int32s,
-    Reals,
-    Stored,
-    kernel,
-    task_count,
-    thread_count,
-)
+from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count, thread_count
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.shares import even_share
 from graphadv_kernels.runtime.vectors import given
@@ -86,16 +79,12 @@ def survey(edge_index: Tensor, sources: int, targets: int) -> tuple[bool, bool, 
     edges = edge_index.shape[1]
     flags = edge_index.new_ones(3, dtype=torch.int32)
     missing = edge_index.new_ones(targets, dtype=torch.float32)
-    _survey(edge_index.dtype)(
-        task_count(edges), edge_index, edges, sources, targets, flags, missing
-    )
+    _survey(edge_index.dtype)(task_count(edges), edge_index, edges, sources, targets, flags, missing)
     valid, by_source, by_target = flags.tolist()
     return valid, by_source, by_target, missing
 
 
-def group(
-    row: Tensor, col: Tensor, rows: int, ascending: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def group(row: Tensor, col: Tensor, rows: int, ascending: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     edges = row.shape[0]
     parts = min(task_count(edges), thread_count(), edges // (rows + 1) + 1)
     cursor = empty((parts, rows), row, torch.int32).zero_()

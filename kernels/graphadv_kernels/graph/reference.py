@@ -15,9 +15,7 @@ def survey(edge_index: Tensor, sources: int, targets: int) -> tuple[bool, bool, 
     return flags[0], flags[1], flags[2], missing[:targets]
 
 
-def group(
-    row: Tensor, col: Tensor, rows: int, ascending: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def group(row: Tensor, col: Tensor, rows: int, ascending: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     """A stable sort by `row`: `ptr`, `col` and `eid` of a CSR."""
     eid = None
     if not ascending:

@@ -64,4 +64,4 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     if size < _POOLED_BYTES or not like.is_cpu:
         return like.new_empty(shape, dtype=dtype)
     storage = torch.from_numpy(_pool.take(size)).untyped_storage()
-    return like.new_empty(0, dtype=dtype).set_(storage, 0, tuple(shape))
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, tuple(shape), ())

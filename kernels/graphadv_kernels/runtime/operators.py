@@ -55,8 +55,7 @@ def is_traced(tensor: torch.Tensor) -> bool:
 def _noting_lists(save: Callable[..., None]) -> Callable[..., None]:
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.no_gradients = [
-            [None] * len(v) if isinstance(v, list) and all(t is not None for t in v) else None
-            for v in inputs
+            [None] * len(v) if isinstance(v, list) and all(t is not None for t in v) else None for v in inputs
         ]
         save(ctx, inputs, output)
 

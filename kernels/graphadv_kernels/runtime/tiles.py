@@ -140,9 +140,7 @@ def join_kernel(
         joined = tl.maximum(joined, value) if MAXIMUM else joined + value
         done += PARTS
     result = tl.max(joined, 0) if MAXIMUM else tl.sum(joined, 0)
-    tl.store(
-        out + row * width + feature, narrowed(result, out), feature < tl.where(row >= 0, width, 0)
-    )
+    tl.store(out + row * width + feature, narrowed(result, out), feature < tl.where(row >= 0, width, 0))
 
 
 def join(csr: CSR, partials: Tensor, out: Tensor, maximum: bool = False) -> None:

@@ -36,9 +36,7 @@ class _VectorModel(models.PrimitiveModel):
 
 def _call(builder: Any, name: str, result: Any, args: list[Any], **flags: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, signature, name), args, **flags
-    )
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args, **flags)
 
 
 def _suffix(vector: Any) -> str:
@@ -75,9 +73,7 @@ def _access(context: Any, builder: Any, kind: Vector, count: Any, access: Any) -
         with whole:
             access(_mask(kind))
         with part:
-            limit = _broadcast(
-                context, builder, count, types.int64, Vector(types.int32, kind.width)
-            )
+            limit = _broadcast(context, builder, count, types.int64, Vector(types.int32, kind.width))
             access(builder.icmp_signed("<", ir.Constant(limit.type, [*range(kind.lanes)]), limit))
 
 
@@ -114,9 +110,7 @@ def _to_bf16(context: Any, builder: Any, value: Any) -> Any:
     odd = builder.and_(builder.lshr(bits, shift), _constant(_I32, lanes, 1))
     bits = builder.add(builder.add(bits, _constant(_I32, lanes, 0x7FFF)), odd)
     nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(
-        builder.select(nan, _constant(_I32, lanes, 0x7FC0), builder.lshr(bits, shift)), halves
-    )
+    return builder.trunc(builder.select(nan, _constant(_I32, lanes, 0x7FC0), builder.lshr(bits, shift)), halves)
 
 
 def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -225,10 +219,7 @@ def exp(typing: Any, vector: Any) -> Any:
             return _call(builder, f"llvm.exp.{_suffix(kind)}", kind, [x])
 
         def fma(a: Any, b: Any, c: Any) -> Any:
-            operands = [
-                _constant(kind.element, kind.count, v) if isinstance(v, float) else v
-                for v in (a, b, c)
-            ]
+            operands = [_constant(kind.element, kind.count, v) if isinstance(v, float) else v for v in (a, b, c)]
             return _call(builder, f"llvm.fmuladd.{_suffix(kind)}", kind, operands)
 
         vanishes = builder.fcmp_ordered("<", x, _constant(kind.element, kind.count, -80.0))
@@ -238,13 +229,8 @@ def exp(typing: Any, vector: Any) -> Any:
         series: Any = 1 / math.factorial(7)
         for degree in reversed(range(7)):
             series = fma(series, rest, 1 / math.factorial(degree))
-        power = builder.shl(
-            builder.bitcast(shifted, ir.VectorType(_I32, kind.count)),
-            _constant(_I32, kind.count, 23),
-        )
-        return builder.select(
-            vanishes, ir.Constant(kind, None), builder.fmul(series, builder.bitcast(power, kind))
-        )
+        power = builder.shl(builder.bitcast(shifted, ir.VectorType(_I32, kind.count)), _constant(_I32, kind.count, 23))
+        return builder.select(vanishes, ir.Constant(kind, None), builder.fmul(series, builder.bitcast(power, kind)))
 
     return vector(vector), emit
 
@@ -282,9 +268,7 @@ def prefetch(typing: Any, pointer: Any, offset: Any, width: Any) -> Any:
 @intrinsic
 def given(typing: Any, pointer: Any) -> Any:
     """Whether the caller passed a tensor for this argument, rather than None."""
-    return types.boolean(pointer), lambda _, builder, __, args: cgutils.is_not_null(
-        builder, args[0]
-    )
+    return types.boolean(pointer), lambda _, builder, __, args: cgutils.is_not_null(builder, args[0])
 
 
 def _define(operation: Any, on_floats: str, on_integers: str) -> None:

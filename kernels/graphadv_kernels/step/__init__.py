@@ -91,9 +91,7 @@ def _sign_step(
     value: Tensor, grad: Tensor, clean: Tensor, eps: float, eps_each: Tensor | None, step: float,
     step_each: Tensor | None, lower: float, upper: float, backend: str,
 ) -> None:  # fmt: skip
-    bodies("step", backend).sign_step(
-        value, grad, clean, eps, eps_each, step, step_each, lower, upper
-    )
+    bodies("step", backend).sign_step(value, grad, clean, eps, eps_each, step, step_each, lower, upper)
     torch.autograd.graph.increment_version(value)
 
 

@@ -11,15 +11,7 @@ from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, kernel, task_count
 from graphadv_kernels.runtime.noise import pair_bits, signed_unit
 from graphadv_kernels.runtime.shares import device_function, even_share, row_share, with_sign
-from graphadv_kernels.runtime.vectors import (
-    BLOCK,
-    given,
-    load_block,
-    prefetch,
-    store_block,
-    where,
-    zeros,
-)
+from graphadv_kernels.runtime.vectors import BLOCK, given, load_block, prefetch, store_block, where, zeros
 
 
 @device_function
@@ -66,7 +58,7 @@ def _graph_step(dtype: torch.dtype) -> Callable[..., None]:
         for row in range(*row_share(ptr, rows, task, tasks)):
             summed = 0.0
             for slot in range(ptr[row], ptr[row + 1]):
-                other = np.int64(col[slot])
+                other: Any = np.int64(col[slot])
                 bound = where(other != row, eps_each[slot] if given(eps_each) else real(eps), zero)
                 size = real(fraction) * bound
                 if given(grad):

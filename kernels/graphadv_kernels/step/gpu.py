@@ -6,20 +6,11 @@ from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime import tiles
-from graphadv_kernels.runtime.tiles import (
-    float_bits,
-    number,
-    pair_bits,
-    read_plan,
-    signed_unit,
-    store_sum,
-)
+from graphadv_kernels.runtime.tiles import float_bits, number, pair_bits, read_plan, signed_unit, store_sum
 
 
 @triton.jit
-def project(
-    value: tl.tensor, clean: tl.tensor, eps: tl.tensor, lower: tl.tensor, upper: tl.tensor
-) -> tl.tensor:
+def project(value: tl.tensor, clean: tl.tensor, eps: tl.tensor, lower: tl.tensor, upper: tl.tensor) -> tl.tensor:
     high = tl.minimum(clean + eps, tl.maximum(clean, upper))
     value, low = tl.where(value > high, high, value), tl.maximum(clean - eps, lower)
     return tl.where(value < low, low, value)
@@ -44,9 +35,7 @@ def sign_step_kernel(
     size = number(step, REAL) if step_each is None else tl.load(step_each + at, live)
     moved = tl.load(value + at, live) + with_sign(size, tl.load(grad + at, live))
     limits = number(lower, REAL), number(upper, REAL)
-    tl.store(
-        value + at, project(moved, tl.load(clean + at, live), bound, limits[0], limits[1]), live
-    )
+    tl.store(value + at, project(moved, tl.load(clean + at, live), bound, limits[0], limits[1]), live)
 
 
 @triton.jit(do_not_specialize=["pieces", "eps", "fraction", "upper", "key"])

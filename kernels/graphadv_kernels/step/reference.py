@@ -7,9 +7,7 @@ from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.noise import pair_bits, signed_unit
 
 
-def project(
-    value: Tensor, clean: Tensor, eps: Tensor | float, lower: float, upper: float
-) -> Tensor:
+def project(value: Tensor, clean: Tensor, eps: Tensor | float, lower: float, upper: float) -> Tensor:
     high = torch.minimum(clean + eps, clean.clamp(min=upper))
     return torch.maximum(torch.minimum(value, high), (clean - eps).clamp(min=lower))
 
@@ -29,9 +27,7 @@ def graph_step(
 ) -> None:  # fmt: skip
     source, target = incoming.ends()
     if grad is None:
-        pair = (
-            (target, source) if mirror is None else (target.maximum(source), target.minimum(source))
-        )
+        pair = (target, source) if mirror is None else (target.maximum(source), target.minimum(source))
         start, direction = clean, signed_unit(pair_bits(key, *pair).to(clean.dtype))
         direction = direction.sign() if corners else direction
     else:
