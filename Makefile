@@ -38,8 +38,8 @@ bench-compare: .venv/tools
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
-# DeepRobust comes without its dependencies: the parts that we test against need none of them.
+# Of DeepRobust's dependencies, the parts that we test against need only gensim.
 .venv/tools: .venv/installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,asv,ogb]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,asv,ogb]' gensim
 	$(BIN)/pip install --quiet --no-deps deeprobust==0.2.11
 	touch $@

@@ -27,7 +27,7 @@ _PARTS = ("train", "val", "test")
 def root() -> Path:
     folder = Path(os.environ.get("GRAPHADV_DATA", ""))
     if not (folder / "graphs").is_dir():
-        raise FileNotFoundError("set GRAPHADV_DATA to the folder of real graphs (see docs/data.md)")
+        raise FileNotFoundError("set GRAPHADV_DATA to the folder of real graphs (see docs/formats.md)")
     return folder
 
 

@@ -12,23 +12,34 @@ from graphadv_kernels.runtime.shares import row_share
 from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total, zeros
 
 _TILE = 256  # features summed in registers at once
+_NARROW = 16
+_CACHED = 1 << 18  # values that a core's own cache holds
 
 
 @kernel
-def _gather(dtype: torch.dtype, width: int, sums: bool, dots: bool, many_heads: bool) -> Callable[..., None]:
+def _gather(
+    dtype: torch.dtype, width: int, sums: bool, dots: bool, simple: bool, present: int
+) -> Callable[..., None]:  # fmt: skip
     """`gather` over `width` features from `offset` on. A task owns a range of rows.
 
-    Tiles after the first add to the dot products that the earlier ones wrote.
+    Tiles after the first add to the dot products that the earlier ones wrote. `simple` is one head
+    in one tile. Narrow rows are bound by instructions, not by memory, so for them `present` says
+    which of eid, weight and col_scale are given, and whether to prefetch. Otherwise it is -1.
     """
     one = (np.float64 if dtype == torch.float64 else np.float32)(1)
     ahead = min(max(4096 // (width * dtype.itemsize), 6), 24)  # edges to prefetch ahead
+    narrow = present >= 0
+    sorted_, weighted, scaled, far = not present & 1, bool(present & 2), bool(present & 4), bool(present & 8)
 
     def body(
         task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, head_count: int,
-        stride: int, offset: int, x: Stored, weight: Reals, row_scale: Reals, col_scale: Reals,
+        row_length: int, first_feature: int, x: Stored, weight: Reals, row_scale: Reals, col_scale: Reals,
         loops: Reals, out: Stored, partner: Stored, edge_dot: Reals, loop_dot: Reals, flow: Reals,
     ) -> None:  # fmt: skip
-        heads = head_count if many_heads else 1
+        heads, stride, offset = (1, width, 0) if simple else (head_count, row_length, first_feature)
+        has_eid = not sorted_ if narrow else given(eid)
+        has_weight = weighted if narrow else given(weight)
+        has_scale = scaled if narrow else given(col_scale)
         first, stop = row_share(ptr, rows, task, tasks)
         last_slot = ptr[rows] - 1
         for head in range(heads):
@@ -36,29 +47,34 @@ def _gather(dtype: torch.dtype, width: int, sums: bool, dots: bool, many_heads: 
                 node = row * heads + head
                 outer = row_scale[node] if given(row_scale) else one
                 if sums:
-                    summed = zeros(x, width)
+                    summed = spare = zeros(x, width)
                 if dots:
                     own = load(partner, node * stride + offset, width) * outer
                     flowing = one - one
-                for slot in range(ptr[row], ptr[row + 1]):
+                for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):
                     later = min(slot + ahead, last_slot)
-                    prefetch(x, (col[later] * heads + head) * stride + offset, width)
+                    if far:
+                        prefetch(x, (col[later] * heads + head) * stride + offset, width)
                     other = col[slot] * heads + head
                     edge = slot * heads + head
-                    if given(eid):
+                    if has_eid:
                         edge = eid[slot] * heads + head
                         prefetch(weight, eid[later] * heads + head, 1)
                         if dots:
                             prefetch(edge_dot, eid[later] * heads + head, 1)
-                    inner = col_scale[other] if given(col_scale) else one
-                    strength = weight[edge] if given(weight) else one
+                    inner = col_scale[other] if has_scale else one
+                    strength = weight[edge] if has_weight else one
                     values = load(x, other * stride + offset, width)
-                    if sums:
+                    if sums and narrow:  # two sums in turn, so that no addition waits for the last
+                        summed, spare = spare, summed + values * (strength * inner)
+                    elif sums:
                         summed += values * (strength * inner)
                     if dots:
                         dot = total(values * own) * inner
                         flowing += strength * dot
                         edge_dot[edge] = edge_dot[edge] + dot if offset else dot
+                if sums and narrow:
+                    summed += spare
                 if given(loops):
                     inner = col_scale[node] if given(col_scale) else one
                     values = load(x, node * stride + offset, width)
@@ -119,13 +135,16 @@ def gather(
     partner: Tensor | None = None, edge_dot: Tensor | None = None, loop_dot: Tensor | None = None,
     flow: Tensor | None = None,
 ) -> None:  # fmt: skip
-    stride, rows = x.shape[-1], csr.rows
+    ptr, col, eid, _ = csr
+    stride, rows, present = x.shape[-1], ptr.shape[0] - 1, -1
+    simple = heads == 1 and stride <= _TILE
+    if simple and stride <= _NARROW:
+        present = (eid is not None) + 2 * (weight is not None) + 4 * (col_scale is not None) + 8 * (x.numel() > _CACHED)
     for offset in range(0, stride, _TILE):
         width = min(_TILE, stride - offset)
-        _gather(x.dtype, width, out is not None, partner is not None, heads > 1)(
-            task_count((csr.edges + rows) * heads * (width // 8 + 4)),
-            csr.ptr, csr.col, csr.eid, rows, heads, stride, offset, x, weight, row_scale, col_scale,
-            loops, out, partner, edge_dot, loop_dot, flow,
+        _gather(x.dtype, width, out is not None, partner is not None, simple, present)(
+            task_count((col.shape[0] + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
+            offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
         )  # fmt: skip
 
 

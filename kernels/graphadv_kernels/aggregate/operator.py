@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate import reference
-from graphadv_kernels.graph.csr import directions
+from graphadv_kernels.graph.csr import CSR, directions
 from graphadv_kernels.runtime.backends import bodies, sum_dtype
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.operators import Operator
@@ -38,9 +38,9 @@ def _aggregate(
     topology: list[Tensor | None], symmetric: bool, backend: str,
 ) -> Tensor:  # fmt: skip
     """`scale` multiplies each target's sum and, if `symmetric`, each source's features too."""
-    incoming, _ = directions(topology)
+    incoming, shape = CSR._make(topology[:4]), x.shape
     x, weight, scale, loops = _dense(x, weight, scale, loops)
-    out = empty((incoming.rows, *x.shape[1:]), x)
+    out = empty((incoming.rows, *shape[1:]), x)
     bodies("aggregate", backend).gather(incoming, _heads(x), x, weight, scale, scale if symmetric else None, loops, out)
     return out
 

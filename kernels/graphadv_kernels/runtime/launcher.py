@@ -22,7 +22,6 @@ import numba
 import torch
 from numba import types
 from numba.extending import intrinsic
-from torch import Tensor
 
 # Annotations of kernel arguments. Each is a bare pointer; None arrives as the null pointer.
 Int32s = Annotated[Any, "int32"]
@@ -35,6 +34,7 @@ _STORED = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "
 _STORED |= {torch.int32: "int32", torch.int64: "int64"}
 _TASK_WORK = 1 << 15  # about 10 µs, in the unit of `work`: one simple operation on one vector
 _MAX_TASKS = 512
+_NUMBERS = frozenset([int, bool, float])
 
 _compiling = threading.RLock()
 _forked = False
@@ -93,7 +93,7 @@ class Kernel:
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
         words = self._words()
-        values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
+        values = [0 if a is None else a if type(a) in _NUMBERS else a.data_ptr() for a in arguments]
         self._layout.pack_into(words, 0, 0, tasks, *values)
         threads = thread_count() if tasks > 1 else 1
         if threads == 1:
@@ -113,7 +113,7 @@ def kernel(factory: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]
     def specialised(dtype: torch.dtype, *constants: int) -> Kernel:
         parts = (factory.__module__.split(".")[-2], factory.__name__, _STORED[dtype], *constants)
         with _compiling:
-            return Kernel(factory(dtype, *constants), dtype, "_".join(map(str, parts)))
+            return Kernel(factory(dtype, *constants), dtype, "_".join(map(str, parts)).replace("-", "m"))
 
     return specialised
 

@@ -62,6 +62,6 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
     if size < _POOLED_BYTES or not like.is_cpu:
-        return like.new_empty(shape, dtype=dtype)
+        return torch.empty(*shape, dtype=dtype, device=like.device)
     storage = torch.from_numpy(_pool.take(size)).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, tuple(shape), ())

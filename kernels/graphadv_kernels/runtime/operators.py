@@ -42,7 +42,7 @@ class Operator:
             return self.registered(*inputs)
         if torch.is_grad_enabled():
             for value in inputs:
-                if isinstance(value, torch.Tensor) and value.requires_grad:
+                if getattr(value, "requires_grad", False):
                     return self.differentiable(*inputs)
         return self.function(*inputs)
 
