@@ -12,7 +12,7 @@ test: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
 # One sample of each benchmark, in this environment. Narrow it with ONLY=<regular expression>.
 bench: .venv/tools

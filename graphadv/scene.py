@@ -26,7 +26,7 @@ class Scene:
     base: Canonical | None = None  # the clean graph, in the form for an adversary
     merge: Merge | None = None
     unweighted: bool = False  # whether the caller's weights are all 1
-    members: Graph | None = None  # from nodes to their graphs, for pooling
+    pooling: tuple[Graph, Tensor] | None = None  # from nodes to their graphs, and the factors of those sums
     shift: Tensor | None = None  # a perturbation of the features
     encoded: Any = None  # all that the network computes before its first aggregation
 

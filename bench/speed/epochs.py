@@ -160,7 +160,7 @@ def _molecule_epoch(device: str) -> Row:
         for batch in validation:
             peer.predict(batch, batch.batch)
 
-    return _versus("epoch, NCI1, against PyG layers", epochs_of(run), theirs, rounds=3)
+    return _versus("epoch, NCI1, against PyG layers", epochs_of(run), theirs, rounds=9)
 
 
 def all_pairs_epoch(device: str) -> Row:

@@ -17,25 +17,22 @@ GRAPHS = ("cora", "molecules", "amazon_computers", "arxiv")
 
 
 def passes(kind: str, name: str, device: str) -> tuple[Job, Job]:
-    """The stock and the accelerated pass. On molecules, each call gets a new batch of 32."""
-    batches = list(itertools.islice(DataLoader(molecules(), 32), 40)) if name == "molecules" else [graph(name)]
+    """The stock and the accelerated pass. On molecules, a call makes one on each of ten new batches of 32."""
+    batches = list(itertools.islice(DataLoader(molecules(), 32), 10)) if name == "molecules" else [graph(name)]
     batches = [batch.clone().to(device) for batch in batches]
     hidden, layers = (8, 2) if tiny() else (64, 3) if name in ("cora", "molecules") else (128, 3)
     options = {"heads": 4} if kind == "GAT" else {}
     outputs = 4 * (int(batches[0].y.max()) // 4 + 1) if kind == "GAT" else int(batches[0].y.max()) + 1
     stock = MODELS[kind](batches[0].num_features, hidden, layers, outputs, **options).to(device)
 
+    def one_pass(model: Any, batch: Any) -> torch.Tensor:
+        model.zero_grad()
+        out = model(batch.x, batch.edge_index.clone() if name == "molecules" else batch.edge_index)
+        out.square().mean().backward()
+        return out.detach()
+
     def job(model: Any) -> Job:
-        stream = itertools.cycle(batches)
-
-        def run() -> list[torch.Tensor]:
-            batch = next(stream)
-            model.zero_grad()
-            out = model(batch.x, batch.edge_index.clone() if name == "molecules" else batch.edge_index)
-            out.square().mean().backward()
-            return [out.detach()]
-
-        return run
+        return lambda: [one_pass(model, batch) for batch in batches]
 
     return job(stock), job(graphadv.accelerate(copy.deepcopy(stock)))
 
@@ -50,7 +47,7 @@ def accelerated(device: str) -> list[Row]:
         for label, job in (("GiB", ours), ("stock GiB", stock)):
             memory[label] = extra_gib(lambda job=job, found=found: found.append(job()), device)  # type: ignore[misc]
         assert_same(*found, 1e-3)  # type: ignore[call-arg]
-        times = interleaved({"ours": ours, "stock": stock}, rounds=2 if large else 9, warm=not large)
+        times = interleaved({"ours": ours, "stock": stock}, rounds=2 if large else 25, warm=not large)
         speed = {"ms": milliseconds(times["ours"]), "against stock": ratio(times["stock"], times["ours"])}
         rows.append({"graph": name, "model": kind} | speed | (memory if large else {}))
     return rows

@@ -81,9 +81,10 @@ class BuiltIn(Network):
             return scene
         nodes = torch.arange(scene.x.shape[0], device=self.center.device)
         batch = torch.zeros_like(nodes) if scene.batch is None else scene.batch
-        return replace(
-            scene, members=Graph(torch.stack([nodes, batch]), (len(nodes), int(batch.max()) + 1), self.backend)
-        )
+        members = Graph(torch.stack([nodes, batch]), (len(nodes), int(batch.max()) + 1), self.backend)
+        # The mean alone loses a graph's size, and the sum alone swamps the head on large graphs.
+        mean = members.incoming.ptr.diff().clamp(min=1).to(self.dtype).reciprocal()
+        return replace(scene, pooling=(members, torch.stack([mean, torch.full_like(mean, 1 / 32)], 1)[:, :, None]))
 
     def compact(self, x: Tensor | None) -> Tensor | None:
         """Features that will be read many times, in the layout that is faster to multiply."""
@@ -121,11 +122,9 @@ class BuiltIn(Network):
         out = self.node_outputs(encoded, scene)
         if not self.plan.graph_level:
             return out
-        members = scene.members
-        assert members is not None
-        mean, sizes = aggregate(members, out, None, "row"), members.incoming.ptr.diff()
-        # The mean alone loses a graph's size, and the sum alone swamps the head on large graphs.
-        return self.head(torch.cat([mean, mean * (sizes[:, None] / 32).to(mean.dtype)], dim=1))
+        assert scene.pooling is not None
+        members, factors = scene.pooling
+        return self.head((aggregate(members, out)[:, None] * factors).flatten(1))
 
     def edge_summary(self, scene: Scene) -> Tensor:
         """For each node, the features of its incoming edges, summed by weight."""

@@ -1,7 +1,7 @@
 """Layers of the built-in models, each split at its aggregation.
 
 `encode(x)` needs no graph. `forward(encoded, adjacency, relu, dropout)` aggregates, and ends with
-the activation so that it can be fused. Every layer aggregates on its narrower side.
+the activation so that it can be fused. A layer that narrows by more than a fifth projects first.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from graphadv.models.features import Features, linear
 from graphadv_kernels import Adjacency
 from graphadv_kernels.dense import dense
 from graphadv_kernels.edge_softmax import attention
+from graphadv_kernels.runtime.backends import sum_dtype
 
 
 class Layer(nn.Module):
@@ -24,7 +25,7 @@ class Layer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width_out))
 
     def encode(self, x: Features, backend: str) -> Any:
-        narrows = not isinstance(x, Tensor) or self.weight.shape[0] < self.weight.shape[1]
+        narrows = not isinstance(x, Tensor) or self.weight.shape[0] < 0.8 * self.weight.shape[1]
         return (linear(x, self.weight, None, backend), None) if narrows else (x, self.weight)
 
     def mix(self, x: Tensor, adjacency: Adjacency) -> Tensor:
@@ -68,7 +69,7 @@ class GINLayer(Layer):
         self.second = nn.Linear(hidden, width_out)
 
     def mix(self, x: Tensor, adjacency: Adjacency) -> Tensor:
-        return adjacency.aggregate(x) + x
+        return adjacency.aggregate(x, None, x.new_ones(x.shape[0], dtype=sum_dtype(x.dtype)))
 
     def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
         out, second = super().forward(encoded, adjacency, True, 0.0), self.second

@@ -106,8 +106,10 @@ class Network(nn.Module):
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """No dropout, no change to batch statistics and no parameter gradients."""
-    training = [module for module in model.modules() if module.training]
-    learning = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    modules = list(model.modules())  # one walk: on a batch of small graphs, a second would show
+    training = [module for module in modules if module.training]
+    parameters = (p for module in modules for p in module._parameters.values() if p is not None)
+    learning = [p for p in parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
 
     def switch(on: bool) -> None:
         for module in training:

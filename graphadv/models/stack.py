@@ -1,6 +1,6 @@
 """A stack of message-passing layers: GCN, SAGE, GIN, GAT, or none of them for an MLP."""
 
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,15 +41,15 @@ class Stack(BuiltIn):
         adjacency, backend = scene.adjacency, scene.adjacency.graph.backend
         bonds = self.edge_summary(scene) if self.bonds else None
         layer: Any
-        for index, layer in enumerate(self.layers):
+        for index, (layer, norm) in enumerate(zip_longest(self.layers, self.norms)):
             encoded = layer.encode(encoded, backend) if index else encoded
             relu = index < self.activated
             dropout = self.plan.dropout if relu and self.training else 0.0
-            if not self.norms and bonds is None:
+            if norm is None and bonds is None:
                 encoded = layer(encoded, adjacency, relu, dropout)
                 continue
             out = layer(encoded, adjacency, False, 0.0)
             out = out if bonds is None else out + self.bonds[index](bonds)
-            out = self.norms[index](out) if relu and self.norms else out
-            encoded = dense(out, None, None, relu, dropout, backend)
+            out = out if norm is None else norm(out)
+            encoded = dense(out, None, None, relu, dropout, backend) if dropout or not relu else out.relu_()
         return encoded

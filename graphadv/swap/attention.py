@@ -8,10 +8,9 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
-from graphadv.swap.base import edge_dropout, project, sides, stock_order, unless_obstructed
+from graphadv.swap.base import edge_dropout, product, project, sides, stock_order, unless_obstructed
 from graphadv.swap.graphs import Link, link
 from graphadv_kernels import Adjacency
-from graphadv_kernels.dense import dense
 from graphadv_kernels.edge_softmax import attention
 
 
@@ -84,7 +83,7 @@ class GATConv(pyg.GATConv):
 def _score(x: Tensor, vector: Tensor, backend: str) -> Tensor:
     """Each head's dot product with its part of `x`, as one product with a block-diagonal matrix."""
     blocks = torch.eye(vector.shape[1], dtype=vector.dtype, device=vector.device)[:, :, None] * vector
-    return dense(x, blocks.flatten(1), backend=backend) if len(x) >= 8192 else F.linear(x, blocks.flatten(1))
+    return product(x, blocks.flatten(1), None, backend)
 
 
 def _attend(adjacency: Adjacency, x: Tensor, loops: Tensor | None) -> Tensor:

@@ -81,17 +81,22 @@ def is_plain(layer: nn.Module, x: Tensor) -> bool:
 
 
 def project(layer: Any, x: Tensor, backend: str) -> Tensor:
-    """`layer(x)`. On large inputs, `dense` is the faster way."""
-    if x.shape[0] < 8192 or not is_plain(layer, x):
-        return layer(x)
-    return dense(x, layer.weight, layer.bias, backend=backend)
+    """`layer(x)`."""
+    return product(x, layer.weight, layer.bias, backend) if is_plain(layer, x) else layer(x)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    """`dense` is the faster way, once the work outweighs its Python."""
+    if x.shape[0] * weight.numel() < 1 << 23:
+        return nn.functional.linear(x, weight, bias)
+    return dense(x, weight, bias, backend=backend)
 
 
 def mix_and_project(mix: Callable[[Tensor], Tensor], layer: Any, x: Tensor, backend: str) -> Tensor:
     """`layer(mix(x))` for a linear `mix`, which runs on the narrower side."""
     if not is_plain(layer, x) or layer.weight.shape[0] >= layer.weight.shape[1]:
         return project(layer, over_nodes(mix, x), backend)
-    out = mix(dense(x, layer.weight, backend=backend))
+    out = mix(product(x, layer.weight, None, backend))
     return out if layer.bias is None else out.add_(layer.bias)
 
 

@@ -19,7 +19,7 @@ from graphadv.settings import Settings
 from graphadv_kernels import Graph
 from graphadv_kernels.graph.canonical import canonical
 
-_GRAPHS_IN_A_BATCH = 128
+_GRAPHS_IN_A_BATCH, _MANY_GRAPHS = 128, 3000  # from so many on, twice the batch leaves enough steps
 _NODES_IN_A_BATCH = (1024, 256, 64)
 _HEADROOM = 1.15
 _FIXED = 150 << 20  # Numba, compiled kernels and thread buffers
@@ -100,7 +100,8 @@ def choose_batch_size(problem: Problem, settings: Settings, ranks: Ranks) -> Any
     """Full batch (None) where it fits, else the largest mini-batch that does, else a ValueError."""
     given = settings.batch_size
     if problem.graph_level:
-        return _GRAPHS_IN_A_BATCH * ranks.size if given == "auto" else given
+        many = len(problem.split["train"]) >= _MANY_GRAPHS * ranks.size
+        return _GRAPHS_IN_A_BATCH * (1 + many) * ranks.size if given == "auto" else given
     size, free = Size.of(problem, settings), ranks.least(available_bytes(settings.device))
     if settings.loader is not None:
         return None

@@ -27,8 +27,9 @@ def test_matches_reference(fused, rows, width, product, relu, dropout, dtype):
     assert_all_close(run(*fused), run("reference", fused.device), dtype)
 
 
-def test_product_of_many_rows():
-    x, weight, bias = (torch.randint(-3, 4, shape).float() for shape in ((9000, 64), (48, 64), (48,)))
+@pytest.mark.parametrize(("rows", "columns", "width"), [(20_001, 64, 47), (9000, 200, 100), (700, 33, 3), (5, 1, 1)])
+def test_product_of_many_rows(rows, columns, width):
+    x, weight, bias = (torch.randint(-3, 4, shape).float() for shape in ((rows, columns), (width, columns), (width,)))
 
     def run(backend):
         torch.manual_seed(1)
@@ -36,6 +37,11 @@ def test_product_of_many_rows():
 
     assert_all_close(run("cpu"), run("reference"), torch.float32)
     assert torch.equal(dense(x, weight, bias, True, backend="cpu"), F.linear(x, weight, bias).relu())
+
+
+def test_a_weight_of_another_width_is_refused(target):
+    with pytest.raises(ValueError, match="takes 4 columns"):
+        dense(torch.ones(2, 3, device=target.device), torch.ones(5, 4, device=target.device), backend=target.backend)
 
 
 @pytest.mark.parametrize("shape", [(500, 400), (1, 200_000)])

@@ -6,6 +6,7 @@ Each part is optional. The dropout mask is a function of a key and the position,
 stored, and every back end drops the same elements. The key comes from torch's CPU generator.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphadv_kernels.dense import reference
-from graphadv_kernels.runtime.backends import bodies, sum_dtype
+from graphadv_kernels.runtime.backends import bodies, sum_dtype, widened
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.operators import is_traced
 
 _CHUNK_BYTES = 3 << 20  # so much of a product is still in the cache for the next pass over it
-# For fp32, torch's `mm` calls MKL, which runs at half of oneDNN's speed on AMD's AVX-512 CPUs.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# For fp32, torch's `mm` calls MKL, which uses half of the width of AMD's AVX-512 CPUs. Our own
+# products do not, and neither do oneDNN's, which are faster once the weight outgrows the cache.
+_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_SMALL_WEIGHT = 128 * 128
 
 
 def dense(
@@ -32,11 +35,16 @@ def dense(
 ) -> Tensor:
     """`x` is rows × width. The product is taken in autocast's type, or else in that of `x`."""
     if weight is not None:
-        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        weight = weight.to(x.dtype)
+        device = "cpu" if x.is_cpu else x.device.type
+        if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+            x = x.to(torch.get_autocast_dtype(device))
+        if weight.shape[1] != x.shape[1] or weight.is_cpu != x.is_cpu:
+            raise ValueError(
+                f"x is {tuple(x.shape)} on {x.device}, but the layer takes {weight.shape[1]} columns on {weight.device}"
+            )
+        weight = weight if weight.dtype == x.dtype else weight.to(x.dtype)
     if bias is not None:
-        bias = bias.to(sum_dtype(x.dtype)).contiguous()
+        bias = (bias if bias.dtype == sum_dtype(x.dtype) else bias.to(sum_dtype(x.dtype))).contiguous()
     if is_traced(x):  # the compiler fuses these by itself
         x = reference.activated(x if weight is None else F.linear(x, weight), bias, relu, 0, 1, 0)
         return F.dropout(x, dropout) if dropout else x
@@ -44,37 +52,55 @@ def dense(
     if weight is None and bias is None and not relu and not drop:
         return x
     noise = drop, 1 / (1 - dropout), int(torch.randint(2**31, (), device="cpu")) if drop else 0
-    if backend == "reference" or x.numel() == 0 or (backend, x.dtype) == ("cpu", torch.float16):
+    nothing = x.numel() == 0 or (weight is not None and weight.numel() == 0)
+    if backend == "reference" or nothing or (backend, x.dtype) == ("cpu", torch.float16):
         return reference.activated(x if weight is None else F.linear(x, weight), bias, relu, *noise)
     if torch.is_grad_enabled():
         return _Dense.apply(x, weight, bias, relu, noise, backend)
     return _dense(x, weight, bias, relu, noise, backend)
 
 
-def _chunks(x: Tensor, width: int, backend: str) -> list[slice]:
-    rows = max(_CHUNK_BYTES // (width * x.element_size()), 512) if backend == "cpu" else len(x)
-    return [slice(first, first + rows) for first in range(0, len(x), rows)]
+def _chunks(backend: str, first: Tensor, *others: Any) -> Iterable[tuple[Any, ...]]:
+    """The number of a chunk's first row, and its rows of each tensor."""
+    if backend != "cpu" or first.nbytes <= _CHUNK_BYTES:
+        return [(0, first, *others)]
+    rows = max(_CHUNK_BYTES // first[0].nbytes, 512)
+    tensors, starts = (first, *others), range(0, len(first), rows)
+    return ((at, *(None if t is None else t[at : at + rows] for t in tensors)) for at in starts)
 
 
-def _product(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+def _wide_fp32(x: Tensor, backend: str) -> bool:
+    return _AVX512 and backend == "cpu" and x.dtype == torch.float32
+
+
+def _is_small(weight: Tensor) -> bool:
+    """Whether it fits the cache, and still has the columns to fill most of a vector."""
+    height, width = weight.shape
+    return height * width <= _SMALL_WEIGHT and min(height, width) >= 12
+
+
+def _product(x: Tensor, weight: Tensor, out: Tensor, backend: str) -> Tensor:
     """x · weightᵀ, which is either `out` or a temporary."""
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) > 1 << 23:
+    if _wide_fp32(x, backend) and x.numel() * len(weight) > 1 << 23:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return torch.mm(x, weight.t(), out=out)
 
 
 def _dense(x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, noise: Any, backend: str) -> Tensor:
-    activate, x = bodies("dense", backend).activate, x.contiguous()
+    body, x = bodies("dense", backend), x.contiguous()
     out = empty(x.shape if weight is None else (x.shape[0], weight.shape[0]), x)
     if weight is None:
-        activate(x, out, bias, None, relu, *noise, 0)
+        body.activate(x, out, bias, None, relu, *noise, 0)
         return out
-    weight = weight.contiguous()
-    for rows in _chunks(x, out.shape[1], backend):
-        part = out[rows]
-        product = _product(x[rows], weight, part)
-        if bias is not None or relu or noise[0] or product is not part:
-            activate(product, part, bias, None, relu, *noise, rows.start)
+    own = _wide_fp32(x, backend) and _is_small(weight)
+    weight = (weight.t() if own else weight).contiguous()
+    for start, part, rows in _chunks(backend, out, x):
+        if own:
+            body.product(rows, weight, bias, relu, part)
+            if noise[0]:
+                body.activate(part, part, None, None, False, *noise, start)
+        elif (product := _product(rows, weight, part, backend)) is not part or bias is not None or relu or noise[0]:
+            body.activate(product, part, bias, None, relu, *noise, start)
     return out
 
 
@@ -99,33 +125,34 @@ class _Dense(torch.autograd.Function):
 
 def _fused_backward(ctx: Any, grad: Tensor, x: Any, weight: Any, out: Any) -> tuple[Any, Any, Any]:
     """A dropped output is 0, so after a ReLU the output `out` is its own mask."""
-    (drop, scale, key), (wants_x, wants_weight, wants_bias) = ctx.noise, ctx.needs_input_grad[:3]
-    masks, real = out is not None or drop > 0, sum_dtype(grad.dtype)
+    (drop, scale, key), (wants_x, _, wants_bias), backend = ctx.noise, ctx.needs_input_grad[:3], ctx.backend
+    body = bodies("dense", backend)
 
-    def masked(rows: slice) -> Tensor:
-        part = grad[rows]
-        if not masks:
+    def masked(start: int, part: Tensor, gate: Tensor | None) -> Tensor:
+        if gate is None and not drop:
             return part
-        result, gate = empty(part.shape, part), None if out is None else out[rows]
-        noise = drop if out is None else 0, scale, key, rows.start
-        bodies("dense", ctx.backend).activate(part, result, None, gate, False, *noise)
+        result = empty(part.shape, part)
+        body.activate(part, result, None, gate, False, drop if gate is None else 0, scale, key, start)
         return result
 
+    def added(summed: Tensor | None, term: Tensor) -> Tensor:
+        return term if summed is None else widened(summed).add_(term)
+
     if weight is None:
-        whole = masked(slice(0, None))
+        whole = masked(0, grad, out)
         return whole, None, whole.sum(0) if wants_bias else None
-    dx: Any = empty((len(grad), weight.shape[1]), grad) if wants_x else None
-    dweight = torch.zeros_like(weight, dtype=real) if wants_weight else None
-    dbias = weight.new_zeros(len(weight), dtype=real) if wants_bias else None
-    transposed = weight.t().contiguous()
-    for rows in _chunks(grad, grad.shape[1], ctx.backend):
-        part = masked(rows)
-        if dx is not None:
-            target = dx[rows]
-            if (product := _product(part, transposed, target)) is not target:
-                target.copy_(product)
-        if dweight is not None:
-            dweight += part.t() @ x[rows]
-        if dbias is not None:
-            dbias += part.sum(0)
+    wide, dweight, dbias = _wide_fp32(grad, backend), None, None
+    own = wide and _is_small(weight)
+    dx = empty((grad.shape[0], weight.shape[1]), grad) if wants_x else None
+    weight = (weight if own else weight.t()).contiguous() if wants_x else None
+    for start, part, gate, rows, target in _chunks(backend, grad, out, x, dx):
+        part = masked(start, part, gate)
+        if wants_x and own:
+            body.product(part, weight, None, False, target)
+        elif wants_x and (product := _product(part, weight, target, backend)) is not target:
+            target.copy_(product)
+        if rows is not None:
+            dweight = added(dweight, body.moments(part, rows.contiguous()) if wide else part.t() @ rows)
+        if wants_bias:
+            dbias = added(dbias, part.sum(0))
     return dx, dweight, dbias

@@ -1,4 +1,4 @@
-"""Bias, ReLU and dropout in Numba."""
+"""Bias, ReLU and dropout, and products with small matrices, in Numba."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.runtime.launcher import Reals, Stored, kernel, task_count
+from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.noise import mix
+from graphadv_kernels.runtime.products import four_rows
 from graphadv_kernels.runtime.shares import even_share
 from graphadv_kernels.runtime.vectors import BLOCK, count_from, given, load_block, store_block, where
+
+_PANEL = 128  # rows of both factors that stay in the cache
 
 
 @kernel
@@ -45,4 +49,59 @@ def activate(
     scale: float, key: int, first_row: int,
 ) -> None:  # fmt: skip
     arguments = x, out, bias, gate, relu, drop, scale, key, first_row
-    _activate(x.dtype)(task_count(x.numel() // 4), *x.shape, *arguments)
+    _activate(x.dtype)(task_count(x.numel() // 3), *x.shape, *arguments)
+
+
+@kernel
+def _product(dtype: torch.dtype) -> Callable[..., None]:
+    """out = relu(x · matrix + bias). A task owns a range of rows."""
+
+    def body(
+        task: int, tasks: int, rows: int, depth: int, width: int, x: Reals, matrix: Reals, bias: Reals,
+        relu: bool, out: Reals,
+    ) -> None:  # fmt: skip
+        first, stop = even_share(rows, task, tasks)
+        for top in range(first, stop, 4):
+            for col in range(0, width, BLOCK):
+                sums = four_rows(x, top * depth, depth, 1, stop - top, matrix, col, width, width - col, depth)
+                for k in range(4):
+                    value = sums[k] + load_block(bias, col, width - col) if given(bias) else sums[k]
+                    if top + k < stop:
+                        value = where(value < 0, 0, value) if relu else value
+                        store_block(out, (top + k) * width + col, value, width - col)
+
+    return body
+
+
+@kernel
+def _moments(dtype: torch.dtype) -> Callable[..., None]:
+    """gradᵀ · x. A task owns a range of rows, and `parts[task]` for their sum."""
+
+    def body(task: int, tasks: int, rows: int, height: int, width: int, grad: Reals, x: Reals, parts: Reals) -> None:
+        first, stop = even_share(rows, task, tasks)
+        for row in range(first, max(stop, first + 1), _PANEL):
+            depth = min(_PANEL, stop - row)
+            for col in range(0, width, BLOCK):
+                left, below = width - col, row * width + col
+                for top in range(0, height, 4):
+                    sums = four_rows(grad, row * height + top, 1, height, height - top, x, below, width, left, depth)
+                    for k in range(4):
+                        if top + k < height:
+                            at = (task * height + top + k) * width + col
+                            value = sums[k] + load_block(parts, at, left) if row > first else sums[k]
+                            store_block(parts, at, value, left)
+
+    return body
+
+
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None, relu: bool, out: Tensor) -> None:
+    rows, (depth, width) = x.shape[0], matrix.shape
+    _product(x.dtype)(task_count(rows * depth * (width // 32 + 1) // 4), rows, depth, width, x, matrix, bias, relu, out)
+
+
+def moments(grad: Tensor, x: Tensor) -> Tensor:
+    (rows, height), width = grad.shape, x.shape[1]
+    tasks = min(task_count(rows * height // 2), 4 if height * width > 1 << 14 else 16)
+    parts = empty((tasks, height, width), x)
+    _moments(x.dtype)(tasks, rows, height, width, grad, x, parts)
+    return parts.sum(0)

@@ -1,7 +1,8 @@
 """Compiles Numba kernels and runs them on torch's own threads.
 
 A kernel is serial code, `body(task, tasks, ...)`, that does one of `tasks` shares of the work.
-Threads claim shares from a counter. A result never depends on which thread ran which share.
+A thread first claims shares of its own range, the one that torch's operators give it too, so that
+rows stay in one core's cache. Then it helps the others. A result never depends on who ran a share.
 Numba's thread pool is never started: it would compete with torch's, change torch's thread count
 and abort in forked workers.
 """
@@ -20,6 +21,7 @@ from typing import Annotated, Any
 
 import numba
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -32,8 +34,9 @@ Reals = Annotated[Any, "real"]  # the type that the kernel's dtype is summed in
 
 _STORED = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "uint16"}
 _STORED |= {torch.int32: "int32", torch.int64: "int64"}
-_TASK_WORK = 1 << 15  # about 10 µs, in the unit of `work`: one simple operation on one vector
+_TASK_WORK = 1 << 14  # about 5 µs, in the unit of `work`: one simple operation on one vector
 _MAX_TASKS = 512
+_COUNTERS, _LINE = 32, 8  # in words: where the ranges' counters start, and how far apart they are
 _NUMBERS = frozenset([int, bool, float])
 
 _compiling = threading.RLock()
@@ -48,15 +51,20 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_torch = ctypes.CDLL(torch._C.__file__)
+_openmp, _thread_number = getattr(_torch, "GOMP_parallel", None), 0
 if _openmp is not None:
+    _thread_number = ctypes.cast(_torch.omp_get_thread_num, ctypes.c_void_p).value or 0
     _openmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     _openmp.restype = None
 
 
 def task_count(work: int) -> int:
-    """How many shares a job is cut into. It does not depend on the number of threads."""
-    return min(work // _TASK_WORK + 1, _MAX_TASKS)
+    """How many shares a job is cut into. It does not depend on the number of threads.
+
+    A power of two lets the threads' ranges meet where torch's do.
+    """
+    return min(1 << (work // _TASK_WORK).bit_length(), _MAX_TASKS)
 
 
 def thread_count() -> int:
@@ -70,8 +78,8 @@ class Kernel:
     def __init__(self, body: Callable[..., None], dtype: torch.dtype, name: str) -> None:
         kinds = [_numba_type(hint, dtype) for hint in list(body.__annotations__.values())[2:-1]]
         codes = "".join("d" if kind == types.float64 else "q" for kind in kinds)
-        self._layout = struct.Struct(f"qq{codes}")
-        self._words = ctypes.c_int64 * (2 + len(kinds))
+        self._layout = struct.Struct(f"qqq{codes}")  # tasks, threads, omp_get_thread_num, arguments
+        assert self._layout.size <= 8 * _COUNTERS
         # Symbols are named after functions, and the code cached by all processes shares one
         # namespace. With one name for all specialisations, a width could run another's body.
         body.__qualname__ = f"{name}_body"
@@ -80,22 +88,22 @@ class Kernel:
             "__name__": __name__,
             "_body": numba.njit(body, error_model="numpy", no_cpython_wrapper=True, _nrt=False),
             "_arguments": _unpacker(kinds),
-            "_claim": _claim,
+            **{name: globals()[name] for name in ("_claim", "_own_range", "_COUNTERS", "_LINE")},
         }
         worker = FunctionType(_worker.__code__, scope)
         worker.__qualname__ = f"{name}_{_source_digest()}"
         signature = types.void(types.CPointer(types.int64))
         try:
-            self._compiled = numba.cfunc(signature, cache=True)(worker)
+            self._compiled = numba.cfunc(signature, cache=True, error_model="numpy")(worker)
         except RuntimeError:  # there is nowhere to write a cache
-            self._compiled = numba.cfunc(signature)(worker)
+            self._compiled = numba.cfunc(signature, error_model="numpy")(worker)
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
-        words = self._words()
-        values = [0 if a is None else a if type(a) in _NUMBERS else a.data_ptr() for a in arguments]
-        self._layout.pack_into(words, 0, 0, tasks, *values)
         threads = thread_count() if tasks > 1 else 1
+        words = _words(threads)()
+        values = [0 if a is None else a if type(a) in _NUMBERS else a.data_ptr() for a in arguments]
+        self._layout.pack_into(words, 0, tasks, threads, _thread_number, *values)
         if threads == 1:
             self._run(words)
         elif _openmp is not None:
@@ -103,6 +111,11 @@ class Kernel:
         else:
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(self._run, [words] * threads))
+
+
+@cache
+def _words(threads: int) -> Any:
+    return ctypes.c_int64 * (_COUNTERS + _LINE * threads)
 
 
 def kernel(factory: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
@@ -123,18 +136,33 @@ _arguments: Any
 
 
 def _worker(words: Any) -> None:
-    task = _claim(words)
-    while task < words[1]:
-        _body(task, words[1], *_arguments(words))  # noqa: F821
-        task = _claim(words)
+    tasks, threads = words[0], words[1]
+    own = _own_range(words[2]) if threads > 1 and words[2] else 0
+    for turn in range(threads):
+        part = (own + turn) % threads
+        first, stop = tasks * part // threads, tasks * (part + 1) // threads
+        while True:
+            task = first + _claim(words, _COUNTERS + _LINE * part)
+            if task >= stop:
+                break
+            _body(task, tasks, *_arguments(words))  # noqa: F821
 
 
 @intrinsic
-def _claim(typing: Any, words: Any) -> Any:
+def _claim(typing: Any, words: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], context.get_constant(types.int64, 1), "monotonic")
+        counter = builder.gep(args[0], [args[1]])
+        return builder.atomic_rmw("add", counter, context.get_constant(types.int64, 1), "monotonic")
 
-    return types.int64(words), emit
+    return types.int64(words, types.int64), emit
+
+
+@intrinsic
+def _own_range(typing: Any, function: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.call(builder.inttoptr(args[0], ir.FunctionType(ir.IntType(32), []).as_pointer()), [])
+
+    return types.int32(types.int64), emit
 
 
 def _unpacker(kinds: list[Any]) -> Any:
@@ -142,7 +170,7 @@ def _unpacker(kinds: list[Any]) -> Any:
     def unpack(typing: Any, words: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             values = []
-            for position, kind in enumerate(kinds, start=2):
+            for position, kind in enumerate(kinds, start=3):
                 word = builder.gep(args[0], [context.get_constant(types.int64, position)])
                 pointer = context.get_value_type(kind).as_pointer()
                 values.append(builder.load(builder.bitcast(word, pointer)))
