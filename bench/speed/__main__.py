@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.speed import chart, epochs, kernels, swap
+from bench.speed import chart, epochs, interfaces, kernels, swap
 from bench.speed.graphs import DEVICE, real_data
 from bench.speed.measure import Row, hardware, markdown
 
@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[[str], list[Row]]] = {
     "runs": epochs.whole_runs,
     "first-call": epochs.first_calls,
     "accelerate": swap.accelerated,
+    "interfaces": interfaces.table,
 }
 
 

@@ -111,14 +111,20 @@ def candidate_cost(device: str) -> list[Row]:
 
 
 def epoch_memory(device: str) -> list[Row]:
-    """The peak of a whole process that loads the graph and calls `train_fast`."""
-    code = (
-        "import graphadv; from bench.speed import epochs, graphs, measure; "
-        "graphadv.train_fast(graphs.graph('arxiv'), **epochs.recipe(), epochs=3, warmup=0, device='cpu'); "
-        "print(measure.status_gib('VmHWM'))"
-    )
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    return [{"peak GiB": float(printed)}]
+    """The peak of a whole process that loads a graph and calls `train_fast` for two epochs."""
+    rows = []
+    for case, name, settings in (
+        ("arxiv, 3 × 256 GCN, K = 3", "arxiv", recipe()),
+        ("pubmed, every pair, K = 3", "pubmed", {"candidates": "all", "steps": 3}),
+    ):
+        code = (
+            "import graphadv; from bench.speed import graphs, measure; "
+            f"graphadv.train_fast(graphs.graph({name!r}), **{settings!r}, epochs=2, warmup=0, device='cpu'); "
+            "print(measure.status_gib('VmHWM'))"
+        )
+        printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        rows.append({"case": case, "peak GiB": float(printed)})
+    return rows
 
 
 def _versus(name: str, ours: Job, theirs: Job, rounds: int, warm: bool = True) -> Row:

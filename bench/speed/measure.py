@@ -1,5 +1,6 @@
 """Interleaved timing, peak memory and Markdown tables."""
 
+import ctypes
 import gc
 import math
 import platform
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from graphadv_kernels.runtime.memory import _pool
 
 Job = Callable[[], Any]
 Row = dict[str, Any]
@@ -66,6 +69,8 @@ def extra_gib(job: Job, device: str) -> float:
         before = torch.cuda.memory_allocated()
         job()
         return (torch.cuda.max_memory_allocated() - before) / 2**30
+    _pool.free.clear()  # memory that is held for reuse would hide the call's need
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     resident = status_gib("VmRSS")
     job()

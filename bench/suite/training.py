@@ -1,28 +1,18 @@
 """An inner step, an epoch, a whole run, the parts of the method, and scaling."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 import graphadv
 from bench import scale
-from bench.speed import swap
+from bench.speed import interfaces, swap
 from bench.speed.epochs import epochs_of, recipe, started
 from bench.speed.graphs import DEVICE, graph, molecules, tiny
 from bench.suite.job import Measured
 
-PARTS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "plain": {"lam": 0},
-    "every pair": {"candidates": "all"},
-    "features too": {"perturb": "both"},
-    "FLAG": {"attack": "flag"},
-    "degree bounds": {"bounds": "degree"},
-    "Gumbel": {"attack": "gumbel"},
-    "contrastive": {"loss": "contrastive"},
-    "sampled": {"batch_size": 256},
-}
+PARTS = interfaces.PARTS | {"every pair": {"candidates": "all"}}
 
 
 class InnerStep(Measured):
@@ -42,7 +32,7 @@ class ArxivEpoch(Measured):
 
 class PubmedEpoch(Measured):
     param_names: ClassVar = ["part"]
-    params: ClassVar = list(PARTS)
+    params: ClassVar = list(PARTS)[: 1 if tiny() else None]
 
     def setup(self, part: str) -> None:
         self.warm(epochs_of(started(graph("pubmed"), **PARTS[part])))
@@ -74,6 +64,14 @@ class Evaluate(Measured):
     def setup(self) -> None:
         model = graphadv.train_fast(graph("arxiv"), epochs=1, progress=False).model
         self.warm(partial(graphadv.evaluate, model, graph("arxiv"), ["random", "dice"], [0.25]))
+
+
+class Interfaces(Measured):
+    param_names: ClassVar = ["call", "graph"]
+    params: ClassVar = [["Adversary"], ["tiny"]] if tiny() else [list(interfaces.CASES), list(interfaces.SIZES)]
+
+    def setup(self, case: str, size: str) -> None:
+        self.warm(interfaces.job(case, size))
 
 
 class Scaling(Measured):

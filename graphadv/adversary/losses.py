@@ -3,12 +3,15 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from graphadv.settings import AdversarySettings
 from graphadv_kernels.cross_entropy import cross_entropy, sharpened
+from graphadv_kernels.dense import dense
 from graphadv_kernels.runtime.backends import widened
 
 _NEGATIVES = 1024
+_CHUNK = 512
 _CONTRAST_TEMPERATURE = 0.5
 
 
@@ -44,7 +47,13 @@ class Distance:
     def _contrast(self, view: Tensor) -> Tensor:
         """InfoNCE against a sample of the other rows, so that memory is linear in the rows."""
         agreement = (view * self.target).sum(1) / _CONTRAST_TEMPERATURE
-        others = view @ (self.target[self.negatives].t() / _CONTRAST_TEMPERATURE)
-        own = self.negatives, torch.arange(len(self.negatives), device=view.device)
-        others = others.to(view.dtype).index_put_(own, view.new_tensor(-1e4))
-        return (torch.logaddexp(agreement, others.logsumexp(1)) - agreement).mean()
+        negatives = self.target[self.negatives] / _CONTRAST_TEMPERATURE
+
+        def summed(rows: Tensor, negatives: Tensor) -> Tensor:  # cosines are bounded, so nothing overflows
+            return widened(dense(rows, negatives, backend=self.backend)).exp().sum(1)
+
+        # The scores of a chunk stay in the cache, and are made again for the backward pass.
+        chunks = view.split(_CHUNK if view.is_cpu else 64 * _CHUNK)
+        others = torch.cat([checkpoint(summed, rows, negatives, use_reentrant=False) for rows in chunks])
+        own = agreement.exp().index_fill(0, self.negatives, 0)  # a drawn row is among the others already
+        return ((own + others).log() - agreement).mean()

@@ -1,6 +1,7 @@
 """A graph as attacks see it: a set of pairs that can be flipped."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -34,6 +35,10 @@ class Victim:
         loop = source == target
         return cls(graph.num_targets, symmetric, keys, weight[own][order], source[loop], weight[loop])
 
+    @cached_property
+    def typical_weight(self) -> Tensor:
+        return self.weight.median()
+
     def keys_of(self, ends: Tensor) -> Tensor:
         source, target = (ends.amin(0), ends.amax(0)) if self.symmetric else ends
         return source * self.nodes + target
@@ -56,7 +61,7 @@ class Victim:
         weight = torch.ones(ends.shape[1], device=ends.device) if presence is None else presence
         if not plain and len(self.keys):
             known, at = self.find(self.keys_of(ends))
-            weight = weight * torch.where(known, self.weight[at], self.weight.median())
+            weight = weight * torch.where(known, self.weight[at], self.typical_weight)
         return edge_index, torch.cat([weight, self.loop_weight.to(weight.dtype)])
 
     def flips_to(self, ends: Tensor) -> Tensor:

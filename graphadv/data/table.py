@@ -132,7 +132,7 @@ def _read_text(path: Path, known: Collection[str], header_is_data: bool) -> tupl
     comments = odd.filter(line.str.starts_with("#"))
     for row, text, cells in odd.filter(~line.str.starts_with("#")).head(1).iter_rows():
         cause = (
-            "a quote is not closed"
+            "a quote is not closed on its line"
             if text.count('"') % 2
             else f"it has {cells} cells, and the header has {len(header)}"
         )

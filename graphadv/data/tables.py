@@ -19,6 +19,7 @@ _LABEL = ("label", "class", "y", "category")
 _SOURCE, _TARGET = ("source", "src", "from"), ("target", "dst", "to")
 _WEIGHT = ("weight", "edge_weight")
 _PARTS = {"train_mask": ["train", "training"], "val_mask": ["valid", "val", "validation"], "test_mask": ["test"]}
+_TOTALS = ("total", "totals", "grand total", "sum")
 _PERHAPS_EMPTY = ["na", "nan", "n/a", "null", "none", "?", "-1"]
 
 
@@ -58,13 +59,18 @@ def read_for_training(
     id_name = _required(table, [plain(id_column)] if id_column else _ID, "id", "--id-column")
     label = _required(table, [plain(label_column)] if label_column else _LABEL, "label", "--label-column")
     ignored = [_required(table, [plain(name)], "ignored", "--ignore") for name in ignore]
-    features = [name for name in table.columns if name not in (id_name, label, "split", *ignored)]
+    features = sorted(name for name in table.columns if name not in (id_name, label, "split", *ignored))
 
-    names = _label_text(table, label, unlabelled).drop_nulls().unique()
+    text = _label_text(table, label, unlabelled)
+    names = text.drop_nulls().unique(maintain_order=True)
     values = names.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     numeric = values.null_count() == 0
     regression = task == "regression" or (task is None and numeric and not (values == values.round()).all())
     classes = None if regression else names.gather(values.arg_sort()).to_list() if numeric else sorted(names)
+    if not regression:
+        gist = values if numeric else names.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".")
+        respelled = text.is_in(names.filter(~gist.is_first_distinct()).implode())
+        table.refuse(respelled, label, "an earlier row spells this label differently; spell them alike, or rename one")
 
     x, masks = _features(table, features), _masks(table)
     seen = x[~masks["test_mask"]] if masks else x
@@ -108,7 +114,7 @@ def _features(table: Table, names: list[str]) -> Tensor:
 
 
 def _label_text(table: Table, column: str, unlabelled: str | None) -> pl.Series:
-    text = table.text(column)
+    text = _composed(table.text(column))
     if unlabelled is not None:
         return text.replace(unlabelled, None)
     doubtful = text.str.to_lowercase().is_in(_PERHAPS_EMPTY)
@@ -126,9 +132,14 @@ def _masks(table: Table) -> dict[str, Tensor]:
     return {name: torch.tensor(parts.is_in(words).fill_null(False).to_numpy()) for name, words in _PARTS.items()}
 
 
+def _composed(text: pl.Series) -> pl.Series:
+    """An accent is the same however it is encoded. Normalising is slow, and ASCII needs none."""
+    return text if text.str.len_bytes().equals(text.str.len_chars()) else text.str.normalize("NFC")
+
+
 def _positions(values: pl.Series, among: Any) -> pl.Series:
     """Where each value is in the list, or null."""
-    among = pl.Series(among, dtype=pl.String)
+    values, among = _composed(values), _composed(pl.Series(among, dtype=pl.String))
     return values.replace_strict(among, pl.int_range(len(among), eager=True), default=None, return_dtype=pl.Int64)
 
 
@@ -148,7 +159,7 @@ def _assemble(edges: Path, table: Table, vocabulary: Vocabulary, x: Tensor, labe
     if ids.is_empty():
         raise ValueError(f"{table.path} has no nodes")
     table.refuse(ids.is_null(), vocabulary.id_column, "every node needs an id")
-    table.refuse(~ids.is_first_distinct(), vocabulary.id_column, "this id is on an earlier row too")
+    table.refuse(~_composed(ids).is_first_distinct(), vocabulary.id_column, "this id is on an earlier row too")
     if vocabulary.ids is None:
         center, spread = (
             torch.tensor(values, dtype=torch.float64) for values in (vocabulary.center, vocabulary.spread)
@@ -161,6 +172,9 @@ def _assemble(edges: Path, table: Table, vocabulary: Vocabulary, x: Tensor, labe
             torch.stack([rows, known[rows]]), torch.ones(len(rows)), size, check_invariants=True
         )
     edge_index, weight = _edges(edges, ids, table.path)
+    if ids[-1].lower().rstrip(":") in _TOTALS and not (edge_index == len(ids) - 1).any():
+        cause = "this looks like a row of totals; remove it, or move it up if it is a node"
+        table.refuse(ids == ids[-1], vocabulary.id_column, cause)
     data = Data(x=x, edge_index=edge_index, edge_weight=weight)
     if labelled:
         data.update({"y": _labels(table, vocabulary), **_masks(table)})

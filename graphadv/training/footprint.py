@@ -74,7 +74,7 @@ def training_bytes(size: Size, settings: Settings) -> float:
             hidden * (per_layer * (layers - 1) * passes + 2) + min(size.features, hidden) * passes + 4 * size.outputs
         )
     values += 8 * size.features * settings.moves_features
-    values += 4 * 1024 * (settings.loss == "contrastive")
+    values += 8 * hidden * (settings.loss == "contrastive")
     return _FIXED + max(sorting, kept + on_edges + n * (values * item + 8 * size.outputs))
 
 

@@ -28,7 +28,7 @@ def content(tables):
 
 def test_tables_are_read_as_typed(tmp_path):
     ids, vocabulary, data = content(tables := read(tmp_path))
-    assert (ids, vocabulary.classes, vocabulary.features) == (["007", "NA", "7", "#4"], ["cat", "dog"], ["size", "age"])
+    assert (ids, vocabulary.classes, vocabulary.features) == (["007", "NA", "7", "#4"], ["cat", "dog"], ["age", "size"])
     assert (data["edge_index"], data["edge_weight"], data["y"]) == ([[0, 2, 3], [1, 3, 1]], [0.5, 2, 1], [0, 1, -1, 0])
     assert (data["train_mask"], data["test_mask"]) == ([True, False, False, False], [False, False, False, True])
     assert tables.pairs_once
@@ -70,6 +70,13 @@ def test_edges_with_other_headers_or_none(tmp_path, edges):
     assert content(read(tmp_path, edges=edges)) == content(read(tmp_path))
 
 
+def test_an_accent_is_one_letter_however_it_is_encoded(tmp_path):
+    composed, decomposed = "Zo\u00eb", "Zoe\u0308"
+    nodes = NODES.replace("NA", decomposed).replace("cat,train", f"{composed},train").replace("cat", decomposed)
+    ids, vocabulary, data = content(read(tmp_path, nodes, EDGES.replace("NA", composed)))
+    assert (ids[1], vocabulary.classes, data) == (decomposed, [composed, "dog"], content(read(tmp_path))[2])
+
+
 def test_parquet(tmp_path):
     expected = content(read(tmp_path))
     for name in ("nodes", "edges"):
@@ -92,6 +99,8 @@ def test_parquet(tmp_path):
         ({"nodes": NODES + "9,,1,cat,\n"}, "nodes.csv, row 6: size is empty"),
         ({"nodes": NODES + "9,1,1,NA,\n"}, "row 6: label 'NA': .*--unlabelled"),
         ({"nodes": NODES + "9,1,1,cat,holdout\n"}, "row 6: split 'holdout'"),
+        ({"nodes": NODES + "9,1,1,Cat.,\n"}, "row 6: label 'Cat.': an earlier row spells"),
+        ({"nodes": NODES + "Total,5.25,16,,\n"}, "row 6: id 'Total': this looks like a row of totals"),
         ({"nodes": NODES.replace("age", "Size")}, "has 'size' twice"),
         ({"nodes": NODES.replace("age", "class")}, "both 'class' and 'label'"),
         ({"nodes": NODES.replace("label", "kind")}, "no label column.*--label-column"),
