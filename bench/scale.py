@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from bench.speed.measure import Row, markdown, seconds, status_gib
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
 from graphadv.training import prepare
-from graphadv.training.footprint import Size, training_bytes
+from graphadv.training.footprint import Size, block_size, evaluation_bytes, training_bytes
 from graphadv_kernels import Graph
 
 # (nodes, undirected edges). The multiples of arxiv's edges keep products' mean degree.
@@ -26,7 +27,6 @@ def generated(nodes: int, pairs: int) -> Any:
 
 def measure(name: str, **settings: Any) -> Row:
     """Adversarial epochs of the default model, in a process of its own."""
-
     data = generated(*SIZES[name])
     Graph(data.edge_index[:, :9], data.num_nodes)
     Path("/proc/self/clear_refs").write_text("5")  # the generator's temporaries do not count
@@ -48,12 +48,29 @@ def measure(name: str, **settings: Any) -> Row:
     }
 
 
+def papers_estimate() -> list[Row]:
+    """What the memory planner says of ogbn-papers100M, for a 3 × 256 GraphSAGE. Nothing is run."""
+    size = Size(nodes=111_059_956, edges=1_615_685_872, features=128, outputs=172)
+    settings = Settings(model="sage", hidden=256, layers=3, lam=1.0, candidates=1.0, precision="bf16")
+    parts = {
+        "full batch": training_bytes(size, settings),
+        "a block of 1,024 nodes, on each GPU": training_bytes(block_size(size, settings, 1024), settings),
+        "edge_index and the sorted graph, on the host for each rank": 16 * size.edges
+        + evaluation_bytes(replace(size, nodes=0), settings),
+        "the same with exact evaluation, for the first rank": 16 * size.edges + evaluation_bytes(size, settings),
+        "memory-mapped features, shared by the ranks": 4 * size.nodes * size.features,
+    }
+    return [{"part": name, "estimated GiB": needed / 2**30} for name, needed in parts.items()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["1x", "10x", "50x", "products"])
     parser.add_argument("--settings", type=json.loads, default={}, help='for train_fast, such as {"hidden": 128}')
-    options, rows = parser.parse_args(), []
-    for name in options.sizes:
+    parser.add_argument("--papers", action="store_true", help="print the estimate for ogbn-papers100M instead")
+    options = parser.parse_args()
+    rows = papers_estimate() if options.papers else []
+    for name in () if options.papers else options.sizes:
         code = f"import json, bench.scale as s; print(json.dumps(s.measure({name!r}, **{options.settings!r})))"
         rows.append(json.loads(subprocess.check_output([sys.executable, "-c", code])))
     print(markdown(rows))

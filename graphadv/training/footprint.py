@@ -61,13 +61,14 @@ def training_bytes(size: Size, settings: Settings) -> float:
     slots = e + drawn if settings.moves_edges else 0
 
     kept = 12 * e + n * (size.features * item + 40)  # the sorted graph, the features, labels and ids
-    sorting = 46 * e + n * size.features * 4
+    sorting = 62 * e + n * size.features * 4
     # Perturbed weights, their gradient, its parts, and with candidates the merged graph.
-    on_edges = slots * (16 + (12 if drawn else 0))
-    on_edges += {"gated": 12 * (slots + e), "gat": 96 * (slots + e)}.get(model, 0)
+    on_edges = slots * (12 + (12 if drawn else 0))
+    on_edges += {"gated": 8 * (slots + e), "gat": 96 * (slots + e)}.get(model, 0)
     values: float
     if hops:
-        values = hidden * (layers + 1) + size.outputs * ((HOPS + 1) * passes + 5) + SKETCH * (model == "gated")
+        states = size.outputs * ((HOPS + 1) * passes + 5)  # freed before the MLP's backward pass
+        values = hidden * (layers - 1) + max(states, 2 * hidden) + SKETCH * (model == "gated")
     else:
         per_layer = {"gin": 3, "own": 4, "sage": 2.5}.get(model, 1.5) + bool(settings.batch_norm)
         values = (
