@@ -153,7 +153,9 @@ class Settings(AdversarySettings):
     )
     hidden: Any = setting(None, "by default 64 for nodes and 32 for graphs", _whole(1), NONE)
     layers: int | None = setting(None, "by default 2 for nodes and 4 for graphs", _whole(1), NONE)
-    dropout: float | None = setting(None, "by default 0.5 for nodes and 0 for graphs", BELOW_ONE, NONE)
+    dropout: float | None = setting(
+        None, "by default 0.5 for nodes, or 0.3 with GPR, and 0 for graphs", BELOW_ONE, NONE
+    )
     batch_norm: bool | None = setting(None, "by default for graphs only", FLAG, NONE)
     epochs: int | None = setting(None, "by default 200 for nodes and 60 for graphs", _whole(1), NONE)
     warmup: int | None = setting(

@@ -44,11 +44,12 @@ def resolve(given: Settings, problem: Problem, device: torch.device, ranks: Rank
     defaults["warmup"] = 0 if given.loss == "contrastive" else (given.epochs or defaults["epochs"]) // 4
     if problem.task is not None:
         defaults |= {"task": problem.task.kind, "metric": problem.task.metric}
+    model = _default_model(given, problem) if given.model == "auto" else given.model
+    if model in ("gated", "gpr") and not problem.graph_level:
+        defaults["dropout"] = 0.3  # with more, a node leans on its neighbours, whom an attacker picks
     chosen = {name: value for name, value in defaults.items() if getattr(given, name) is None}
-    if given.model == "auto":
-        chosen["model"] = _default_model(given, problem)
     resolve_backend(given.backend, device)
-    settings = replace(given, **chosen, device=device)
+    settings = replace(given, **chosen, model=model, device=device)
     _check(settings, problem, ranks)
     settings = replace(settings, precision=_precision(settings, problem))
     return replace(settings, batch_size=choose_batch_size(problem, settings, ranks))
