@@ -62,6 +62,7 @@ def _peers(data: Any, run: Run, names: tuple[str, ...]) -> dict[str, StockTraine
             if not bf16 and name != "PyG compiled":
                 assert_same([model.eval()(data.x, data.edge_index, weight)], [expected], 1e-4)
         if name == "PyG compiled":
+            torch._dynamo.config.recompile_limit = 256  # past the limit, layers would run eagerly
             model.compile(backend="eager" if tiny() else "inductor")
         peers[f"{name}, {'bf16' if bf16 else 'fp32'}"] = StockTrainer(model, 3, 0.5, False, bf16=bf16)
     return peers

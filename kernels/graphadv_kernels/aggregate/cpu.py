@@ -13,7 +13,7 @@ from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total
 
 _TILE = 256  # features summed in registers at once
 _NARROW = 16
-_CACHED = 1 << 18  # values that a core's own cache holds
+_CACHED = 1 << 22  # values that the last-level cache holds; from there, prefetching only costs
 
 
 @kernel
