@@ -15,6 +15,7 @@ from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import edge_ids, read_plan, store_sum
 
 _MAX_FEATURES = 2048 if tiles.INTERPRETED else 512  # of one launch
+_MAX_SLOTS = 128  # edges in a tile; with more, their ids and weights spill on narrow rows
 _TUNING_EDGES = 1 << 18
 _tuned: dict[tuple[Any, ...], dict[str, int]] = {}
 
@@ -133,12 +134,12 @@ def spread_kernel(
 
 
 def tile_shapes(features: int) -> list[dict[str, int]]:
-    """The tuning space: 16 or 32 values for each thread, from few rows or from many."""
+    """The tuning space: up to 32 values for each thread, from few rows or from many."""
     if tiles.INTERPRETED:
         edges = 64 if features <= 64 else 16
         return [{"PIECES": min(256, (1 << 18) // (edges * features)), "EDGES": edges, "num_warps": 4}]
     return [
-        {"PIECES": min(max(tile // (edges * features), 1), 64), "EDGES": edges, "num_warps": warps}
+        {"PIECES": min(max(tile // (edges * features), 1), _MAX_SLOTS // edges), "EDGES": edges, "num_warps": warps}
         for tile, edges, warps in ((2048, 4, 4), (4096, 8, 4), (1024, 2, 2))
     ]
 
