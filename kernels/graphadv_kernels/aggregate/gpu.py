@@ -15,7 +15,7 @@ from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import edge_ids, read_plan, store_sum
 
 _MAX_FEATURES = 2048 if tiles.INTERPRETED else 512  # of one launch
-_MAX_SLOTS = 128  # edges in a tile; with more, their ids and weights spill on narrow rows
+_MAX_SLOTS = 64  # edges in a tile; with more, their ids and weights spill on narrow rows
 _TUNING_EDGES = 1 << 18
 _tuned: dict[tuple[Any, ...], dict[str, int]] = {}
 
