@@ -6,10 +6,9 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from bench.speed.measure import Row, markdown, seconds, status_gib
+from bench.speed.measure import Row, markdown, reset_peak, seconds, status_gib
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
 from graphadv.training import prepare
@@ -29,8 +28,8 @@ def measure(name: str, **settings: Any) -> Row:
     """Adversarial epochs of the default model, in a process of its own."""
     data = generated(*SIZES[name])
     Graph(data.edge_index[:, :9], data.num_nodes)
-    Path("/proc/self/clear_refs").write_text("5")  # the generator's temporaries do not count
-    loaded, sort = status_gib("VmRSS"), seconds(lambda: Graph(data.edge_index, data.num_nodes))
+    loaded = reset_peak()  # the generator's temporaries do not count
+    sort = seconds(lambda: Graph(data.edge_index, data.num_nodes))
     start = time.perf_counter()
     run = prepare(data, None, Settings(batch_size=None, warmup=0, epochs=2, progress=False, device="cpu", **settings))
     ready, times = (time.perf_counter() - start, [seconds(lambda e=epoch: run.epoch(e)) for epoch in range(2)])  # type: ignore[misc]

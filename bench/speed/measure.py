@@ -61,6 +61,12 @@ def status_gib(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
+def reset_peak() -> float:
+    """Start "VmHWM" again from the memory that is resident now, and return that."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return status_gib("VmRSS")
+
+
 def extra_gib(job: Job, device: str) -> float:
     """The peak memory that a call adds."""
     gc.collect()
@@ -71,8 +77,7 @@ def extra_gib(job: Job, device: str) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 2**30
     _pool.free.clear()  # memory that is held for reuse would hide the call's need
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    resident = status_gib("VmRSS")
+    resident = reset_peak()
     job()
     return status_gib("VmHWM") - resident
 

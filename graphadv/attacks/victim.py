@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphadv_kernels import Graph
 from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.runtime.backends import widened
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +29,7 @@ class Victim:
     @classmethod
     def of(cls, graph: Graph, weight: Tensor | None) -> "Victim":
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
-        (graph, weight, symmetric), _ = canonical(graph, weight.to(torch.promote_types(weight.dtype, torch.float32)))
+        (graph, weight, symmetric), _ = canonical(graph, widened(weight))
         source, target = graph.edge_index()
         own = (source < target if symmetric else source != target) & (weight > 0)
         keys, order = (source * graph.num_targets + target)[own].sort()
