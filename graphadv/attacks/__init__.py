@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from graphadv.settings import ATTACKS, Settings
 from graphadv.training import own_random_state
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.runtime.backends import widened
+
+_MARGINS = (2.5, 5.0)  # of the two largest logits, in the median
 
 
 def evaluate(
@@ -154,7 +157,18 @@ class _Target:
         return flips
 
     def _log_probabilities(self, edge_index: Tensor, weight: Tensor | None) -> Tensor:
-        return self.task.two_sided(self.predict(edge_index, weight)).log_softmax(1)
+        return (self.task.two_sided(self.predict(edge_index, weight)) * self._confidence).log_softmax(1)
+
+    @cached_property
+    def _confidence(self) -> float:
+        """A factor on the logits. It changes no prediction, but decides whether an attack has gradients to follow.
+
+        Those of a very sure model vanish, and those of a very unsure one do not tell near misses from far ones.
+        """
+        with torch.no_grad():
+            out = self.task.two_sided(self.predict(self.clean.edge_index, self.clean.edge_weight))
+        margin = -float(out[self.scored].topk(2)[0].diff().median())
+        return min(max(margin, _MARGINS[0]), _MARGINS[1]) / margin if margin > 0 else 1.0
 
     def _has_edge_gradient(self) -> bool:
         """False for an MLP. An error if the model uses edges in a way that hides them from attack."""

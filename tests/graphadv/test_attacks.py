@@ -65,6 +65,18 @@ def test_gradients_hurt_more_than_chance_and_the_caller_is_untouched(model):
     assert stock.training
 
 
+@pytest.mark.parametrize("attack", ["prbcd", "grbcd"])
+def test_a_model_does_not_look_robust_by_being_very_sure_or_very_unsure(model, attack):
+    def scaled(factor):
+        other = copy.deepcopy(model)
+        other.spread *= factor
+        return graphadv.evaluate(other, DATA, [attack], [0.1], attack_options=QUICK).score(attack)
+
+    sure, unsure = scaled(2**20), scaled(2**-20)
+    assert (sure, unsure) == (scaled(2**6), scaled(2**-6))
+    assert max(sure, unsure) < graphadv.evaluate(model, DATA, []).score() - 0.1
+
+
 def test_supplied_graphs_in_any_form(model, tmp_path):
     edges = torch.cat([HALF[:, 40:], HALF[:, 40:].flip(0)], 1)
     scipy_matrix = sp.csr_array((np.ones(edges.shape[1]), edges.numpy()), shape=(150, 150))
