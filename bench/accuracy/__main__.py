@@ -12,6 +12,7 @@ TABLES = {
     "pubmed": robustness.pubmed_table,
     "poisoning": robustness.poisoning,
     "prbcd": robustness.prbcd,
+    "leads": robustness.leads,
     "other-graphs": robustness.other_graphs,
     "node-methods": methods.on_nodes,
     "graph-methods": methods.on_graphs,

@@ -21,8 +21,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "default: sampled pairs, uniform ε, sign steps": {},
     "ε from the degrees": {"bounds": "degree"},
     "Gumbel flips": {"attack": "gumbel"},
-    "GPR, sampled pairs": {"model": "gpr"},
-    "GPR, every pair": {"model": "gpr", "candidates": "all"},
+    "every pair": {"candidates": "all"},
+    "gated": {"model": "gated"},
+    "no own loss": {"own_loss": 0},
+    "no average": {"average": 0},
     "GCN, sampled pairs": {"model": "gcn"},
     "contrastive, adversarial view": {"loss": "contrastive"},
     "contrastive, random view": {"loss": "contrastive", "attack": "noise"},
@@ -57,6 +59,12 @@ def fit(name: str, settings: dict[str, Any], seed: int) -> dict[str, float]:
     return result.metrics | {"attacked": report.score("meta")}
 
 
+def fit_poisoned(settings: dict[str, Any], seed: int) -> dict[str, float]:
+    data = task("cora").clone()
+    data.edge_index = datasets.attacked("cora", "meta", 0.25)
+    return graphadv.train_fast(data, seed=seed, progress=False, **settings).metrics
+
+
 def _side_by_side(runs: Runs, tasks: dict[str, str]) -> list[Row]:
     found = runs.grid(lambda name, method, seed: (fit, name, METHODS[method], seed), tasks, METHODS, SEEDS)
     return [
@@ -75,8 +83,11 @@ def on_graphs(runs: Runs) -> list[Row]:
 
 def variants(runs: Runs) -> list[Row]:
     found = runs.grid(lambda name, variant, seed: (fit, name, VARIANTS[variant], seed), ["cora"], VARIANTS, SEEDS)
+    poisoned = runs.grid(lambda _, variant, seed: (fit_poisoned, VARIANTS[variant], seed), ["cora"], VARIANTS, SEEDS)
     columns = {"validation": "valid", "test": "test", "test, 25% Metattack": "attacked"}
     return [
-        {"cora": variant} | {title: spread(found["cora", variant], name) for title, name in columns.items()}
+        {"cora": variant}
+        | {title: spread(found["cora", variant], name) for title, name in columns.items()}
+        | {"trained on that graph": spread(poisoned["cora", variant], "test")}
         for variant in VARIANTS
     ]

@@ -1,7 +1,7 @@
 """The paper's two tables, poisoning, an adaptive attack, and clean accuracy on other graphs."""
 
 import statistics
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,15 @@ import torch
 import graphadv
 from bench import datasets
 from bench.accuracy.contenders import CONTENDERS, Options, graph, trained, tuned
-from bench.accuracy.runs import Runs, spread
+from bench.accuracy.runs import Job, Runs, mean, spread
 from bench.speed.measure import Row
 
 METHODS = list(CONTENDERS)
 CITATIONS = ["cora", "citeseer", "pubmed"]
 SMALL = ["squirrel_filtered", "polblogs", "Cora", "CiteSeer", "PubMed"]
 LARGE = ["amazon_computers", "coauthor_physics", "github", "tolokers"]
+ATTACKED = ("none", "PRBCD 10%", "PRBCD 25%", "GRBCD 25%")
+FOLDS = 8  # of the test set, which is eight tenths of the nodes
 RATES, META, NETTACK = (0.01, 0.02, 0.04), (0.05, 0.1, 0.15, 0.2, 0.25), (1.0, 2.0, 3.0, 4.0, 5.0)
 ROWS = [
     "clean",
@@ -67,17 +69,16 @@ def poisoned(method: str, options: Options, name: str, level: float, seed: int) 
 
 
 def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
-    """A tenth of the nodes, drawn once from the test set, is hidden in training and then attacked."""
+    """A tenth of the nodes is hidden in training and then attacked. Each seed takes other test nodes."""
     data = graph(name)
     test = data.test_mask.nonzero()[:, 0]
-    hidden = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[: data.num_nodes // 10]]
+    hidden = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(0))].tensor_split(FOLDS)[seed]
     split = {"train": data.train_mask, "valid": data.val_mask, "test": hidden}
     model = trained(method, options, data, seed, split=split, inductive=True).model
     search = {"epochs": 40, "block_size": 60_000 if name == "pubmed" else 30_000}
-    report = graphadv.evaluate(
-        model, data, ["prbcd"], [0.1, 0.25], split=split, local_budget=True, attack_options=search, seed=seed
-    )
-    return {str(row["budget"]): row["accuracy"] for row in report.rows}
+    attack = partial(graphadv.evaluate, model, data, split=split, local_budget=True, attack_options=search, seed=seed)
+    prbcd, grbcd = attack(["prbcd"], [0.1, 0.25]), attack(["grbcd"], [0.25])
+    return dict(zip(ATTACKED, (row["accuracy"] for row in prbcd.rows + grbcd.rows[1:]), strict=True))
 
 
 def clean(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
@@ -91,7 +92,7 @@ def _paper_table(runs: Runs, name: str) -> list[Row]:
     for at, case in enumerate([*ROWS, *(f"nettack {level}, targets" for level in NETTACK)]):
         split = splits[-1] if case.startswith("nettack") else name
         printed = " ".join(f".{figures.split()[at]}" for figures in PRINTED[name].values()) if at < len(ROWS) else ""
-        means = {m: f"{statistics.mean(r[case] for r in found[split, m]):.3f}".lstrip("0") for m in METHODS}
+        means = {m: mean(found[split, m], case) for m in METHODS}
         rows.append(
             {"attack": case, f"paper: {', '.join(PRINTED[name])}": printed}
             | means
@@ -117,15 +118,34 @@ def poisoning(runs: Runs) -> list[Row]:
 
 def _adaptive_runs(runs: Runs) -> Any:
     best = tuned(runs, CITATIONS, METHODS)
-    return runs.grid(lambda name, m, seed: (adaptive, m, best[name, m], name, seed), CITATIONS, METHODS, 3)
+
+    def job(name: str, method: str, seed: int) -> Job:
+        return adaptive, method, best[name, method], name, seed
+
+    return runs.grid(job, ["cora", "citeseer"], METHODS, FOLDS) | runs.grid(job, ["pubmed"], METHODS, 3)
 
 
 def prbcd(runs: Runs) -> list[Row]:
     found = _adaptive_runs(runs)
     return [
-        {"PRBCD": f"{name} {budget:.0%}"} | {m: spread(found[name, m], str(budget)) for m in METHODS}
+        {"graph": name, "attack": case} | {m: mean(found[name, m], case) for m in METHODS}
         for name in CITATIONS
-        for budget in (0.0, 0.1, 0.25)
+        for case in ATTACKED
+    ]
+
+
+def leads(runs: Runs) -> list[Row]:
+    """The defaults less a rival, on the same nodes and seed, in points ± the standard error."""
+    found = _adaptive_runs(runs)
+
+    def lead(name: str, rival: str, case: str) -> str:
+        each = [100 * (a[case] - b[case]) for a, b in zip(found[name, "defaults"], found[name, rival], strict=True)]
+        return f"{statistics.mean(each):+.1f} ±{statistics.stdev(each) / len(each) ** 0.5:.1f}"
+
+    return [
+        {"graph": name, "defaults over": rival} | {case: lead(name, rival, case) for case in ATTACKED}
+        for name in CITATIONS
+        for rival in ("GCN", "noise control", "MLP")
     ]
 
 
@@ -135,7 +155,7 @@ def plot(runs: Runs, path: Path) -> None:
     found, figure = _adaptive_runs(runs), Figure(figsize=(10, 3.3), layout="constrained")
     for axes, name in zip(figure.subplots(1, 3), CITATIONS, strict=True):
         for method in ("defaults", "noise control", "GNNGuard", "GCN", "MLP"):
-            means = [statistics.mean(r[budget] for r in found[name, method]) for budget in ("0.0", "0.1", "0.25")]
+            means = [statistics.mean(r[case] for r in found[name, method]) for case in ATTACKED[:3]]
             axes.plot([0, 10, 25], means, marker="o", label=method, linewidth=3 if method == "defaults" else 1.2)
         axes.set(title=name, xlabel="PRBCD flips, % of the test nodes' edges")
     figure.axes[0].set_ylabel("test accuracy")

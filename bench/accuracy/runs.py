@@ -51,7 +51,10 @@ class Runs:
         return {cell: self(job(*cell, seed) for seed in range(seeds)) for cell in cells}
 
 
+def mean(results: list[dict[str, float]], name: str) -> str:
+    return f"{statistics.mean(result[name] for result in results):.3f}".lstrip("0")
+
+
 def spread(results: list[dict[str, float]], name: str) -> str:
     """The mean ± the standard deviation over the seeds."""
-    values = [result[name] for result in results]
-    return f"{statistics.mean(values):.3f} ±{statistics.stdev(values):.3f}".replace("0.", ".")
+    return f"{mean(results, name)} ±{statistics.stdev(result[name] for result in results):.3f}".replace("±0", "±")
