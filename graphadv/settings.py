@@ -39,6 +39,7 @@ NOT_NEGATIVE: Rule = "a number of at least 0", lambda v: _real(v) and v >= 0
 BELOW_ONE: Rule = "a number in [0, 1)", lambda v: _real(v) and 0 <= v < 1
 TEXT: Rule = "a string", lambda v: isinstance(v, str)
 CALLABLE: Rule = "a function", callable
+PER_EDGE = _instance("a tensor with one value for each edge", "is_sparse")
 
 
 def setting(default: Any, meaning: str, *rules: Rule) -> Any:
@@ -55,12 +56,7 @@ class AdversarySettings:
         _among("sign", "noise", "gumbel", "flag"),
     )
     perturb: str = setting("structure", "what the adversary moves", _among("structure", "features", "both"))
-    eps: Any = setting(
-        0.5,
-        "how far an edge's weight may move",
-        NOT_NEGATIVE,
-        _instance("a tensor with one value for each edge", "is_sparse"),
-    )
+    eps: Any = setting(0.5, "how far an edge's weight may move", NOT_NEGATIVE, PER_EDGE)
     bounds: str = setting(
         "uniform", "'degree' gives less of eps to edges of nodes with few edges", _among("uniform", "degree")
     )
@@ -142,8 +138,14 @@ class Settings(AdversarySettings):
         _among("auto", "gated", "gpr", "gcn", "sage", "gin", "gat", "mlp"),
         _instance("a torch.nn.Module", "named_modules"),
     )
+    eps: Any = setting(
+        None, "how far an edge's weight may move; by default 0.75 with GPR, else 0.5", NOT_NEGATIVE, PER_EDGE, NONE
+    )
     lam: Any = setting(
-        None, "λ; 0 trains plainly; by default 1, falling to 0.3 with scarce labels and for graphs", NOT_NEGATIVE, NONE
+        None,
+        "λ; 0 trains plainly; by default 1, or 0.6 with GPR, falling to 0.3 with scarce labels and for graphs",
+        NOT_NEGATIVE,
+        NONE,
     )
     candidates: Any = setting(
         None,
@@ -154,7 +156,19 @@ class Settings(AdversarySettings):
     hidden: Any = setting(None, "by default 64 for nodes and 32 for graphs", _whole(1), NONE)
     layers: int | None = setting(None, "by default 2 for nodes and 4 for graphs", _whole(1), NONE)
     dropout: float | None = setting(
-        None, "by default 0.5 for nodes, or 0.3 with GPR, and 0 for graphs", BELOW_ONE, NONE
+        None, "by default 0.5 for nodes, or 0.4 with GPR, and 0 for graphs", BELOW_ONE, NONE
+    )
+    own_loss: float | None = setting(
+        None, "the share of the task's loss that GPR takes before its hops; by default 0.4", BELOW_ONE, NONE
+    )
+    size_prior: bool | None = setting(
+        None, "add what degrees and the features' mass say of a node's class; by default with GPR", FLAG, NONE
+    )
+    standardise: bool | None = setting(
+        None, "bring the features to one size, and centre dense ones; by default with GPR", FLAG, NONE
+    )
+    average: float | None = setting(
+        None, "the decay of a running average of the weights; by default 0.95 with GPR, else 0", BELOW_ONE, NONE
     )
     batch_norm: bool | None = setting(None, "by default for graphs only", FLAG, NONE)
     epochs: int | None = setting(None, "by default 200 for nodes and 60 for graphs", _whole(1), NONE)

@@ -28,7 +28,13 @@ def test_defaults_on_cora():
 def test_defaults_on_a_poisoned_graph_beat_a_plain_gcn():
     data = datasets.prognn("cora")
     data.edge_index = datasets.attacked("cora", "meta", 0.25)
-    assert train(data, epochs=None).metrics["test"] > train(data, epochs=None, model="gcn", lam=0).metrics["test"] + 0.1
+    plain = train(data, epochs=None, model="gcn", lam=0)
+    assert train(data, epochs=None).metrics["test"] > max(plain.metrics["test"] + 0.1, 0.75)
+
+
+def test_defaults_where_the_classes_show_in_the_degrees():
+    with pytest.warns(UserWarning, match="validates far better"):
+        assert train(datasets.node_task("squirrel_filtered"), epochs=None).metrics["test"] > 0.413
 
 
 def test_bf16_reaches_the_objective_of_fp32_where_it_is_the_default():

@@ -1,11 +1,15 @@
 """Algorithm 1 in stock PyTorch, for any model that takes `(x, edge_index, edge_weight)`."""
 
-from collections.abc import Callable
+import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+def _encoded(model: Any, x: Tensor) -> Any:
+    return model.encode(x) if hasattr(model, "encode") else x
 
 
 class StockTrainer:
@@ -26,12 +30,15 @@ class StockTrainer:
         bf16: bool = False,
         lr: float = 0.01,
         weight_decay: float = 0.0,
+        own_loss: float = 0.0,
+        average: float = 0.0,
     ) -> None:
         self.model: Any = model
         self.steps, self.eps, self.candidates, self.lam = steps, eps, candidates, lam
         self.temperature, self.bf16 = temperature, bf16
         self.optimizer = torch.optim.Adam(model.parameters(), lr, weight_decay=weight_decay, fused=True)
-        self.encode: Callable[[Tensor], Any] = getattr(model, "encode", lambda x: x)
+        self.own_loss, self.average = own_loss, average
+        self.teacher: Any = copy.deepcopy(model) if average else model
         self.clean: tuple[Any, Tensor] | None = None
         self.pairs: tuple[Tensor, Tensor, int] | None = None
 
@@ -39,10 +46,10 @@ class StockTrainer:
         return torch.autocast(x.device.type, torch.bfloat16, self.bf16)
 
     def predict(self, data: Any, *extra: Tensor) -> tuple[Any, Tensor]:
-        self.model.eval()
+        self.teacher.eval()
         with torch.no_grad(), self.mixed(data.x):
-            encoded = self.encode(data.x)
-            return encoded, self.model(encoded, data.edge_index, None, *extra).float()
+            encoded = _encoded(self.teacher, data.x)
+            return encoded, self.teacher(encoded, data.edge_index, None, *extra).float()
 
     def _pairs(self, edge_index: Tensor, nodes: int) -> tuple[Tensor, int]:
         """The undirected pair that each edge belongs to."""
@@ -68,14 +75,14 @@ class StockTrainer:
             clean = torch.cat([clean, torch.zeros_like(clean)])
         low, high = (clean - self.eps).clamp(min=0), (clean + self.eps).clamp(max=1)
         weight = (clean + torch.empty_like(clean).uniform_(-1, 1) * 0.1 * self.eps).clamp(low, high)
-        self.model.eval().requires_grad_(False)
+        self.teacher.eval().requires_grad_(False)
         for _ in range(self.steps):
             weight.requires_grad_()
             with self.mixed(data.x):
-                out = self.model(encoded, edge_index, weight.index_select(0, pair), *extra)
+                out = self.teacher(encoded, edge_index, weight.index_select(0, pair), *extra)
             (grad,) = torch.autograd.grad(F.cross_entropy(out.float(), target), weight)
             weight = weight.detach().add_(grad.sign_(), alpha=self.eps * min(1.5 / self.steps, 1)).clamp_(low, high)
-        self.model.requires_grad_(True)
+        self.teacher.requires_grad_(True)
         return edge_index, weight.index_select(0, pair)
 
     def update(self, data: Any, rows: Any, adversarial: bool, *extra: Tensor) -> None:
@@ -86,12 +93,17 @@ class StockTrainer:
         self.model.train()
         self.optimizer.zero_grad()
         with self.mixed(data.x):
-            encoded = self.encode(data.x)
+            encoded = _encoded(self.model, data.x)
             loss = F.cross_entropy(self.model(encoded, data.edge_index, None, *extra)[rows].float(), data.y[rows])
+            if self.own_loss:
+                loss = loss.lerp(F.cross_entropy(encoded[1][rows], data.y[rows]), self.own_loss)
             if adversarial:
                 loss = loss + self.lam * F.cross_entropy(self.model(encoded, *perturbed, *extra).float(), target)
         loss.backward()
         self.optimizer.step()
+        if self.average:
+            for kept, latest in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
+                kept.data.lerp_(latest.data, 1 - self.average)
 
     def epoch(self, data: Any, adversarial: bool = True) -> float:
         """A full-batch update, then validation."""

@@ -8,39 +8,38 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
-from torch_geometric.utils import scatter, to_dense_adj
+from torch_geometric.utils import degree, scatter, to_dense_adj
 
 from graphadv.models import Blueprint
 
 
 class StockDefault(nn.Module):
-    """The gated GPR, with a copy of a built-in one's weights. Its sketch is computed only once."""
+    """GPR, with a copy of a built-in one's weights. Its prior is computed only once."""
 
-    def __init__(self, ours: Any) -> None:
+    def __init__(self, ours: Any, x: Tensor, edge_index: Tensor) -> None:
         super().__init__()
-        self.plan, self.layers, self.gate = (ours.plan, copy.deepcopy(ours.layers), copy.deepcopy(ours.gate))
+        self.plan, self.layers = ours.plan, copy.deepcopy(ours.layers)
         self.hop_weights, self.hop = copy.deepcopy(ours.hop_weights), pyg.SimpleConv()
-        self.sketch: Tensor | None = None
-        self.clean: Tensor | None = None
+        self.x = (x - ours.standardiser.center) * ours.standardiser.scale
+        count = degree(edge_index[1], len(x))[:, None] + 1
+        around = (self.hop(count.log(), edge_index) + count.log()) / count
+        sizes = [count.log(), around, x.abs().sum(1, keepdim=True).log1p(), torch.ones_like(count)]
+        self.prior = torch.cat(sizes, 1) @ ours.prior.weight
 
-    def encode(self, x: Tensor) -> Tensor:
-        if self.sketch is None:
-            self.sketch = F.normalize(x @ self.gate.directions.t(), dim=1)
-        x = F.dropout(x, self.plan.dropout, self.training and self.plan.input_dropout)
-        h = self.layers[1](F.dropout(self.layers[0](x).relu(), self.plan.dropout, self.training))
-        return h.softmax(1) * (2 + 2 * math.log(h.shape[1]))
+    def encode(self, _: Tensor) -> tuple[Tensor, Tensor]:
+        plan = self.plan
+        x = F.dropout(self.x, plan.dropout, self.training and plan.input_dropout)
+        own = self.layers[1](F.dropout(self.layers[0](x).relu(), plan.dropout, self.training))
+        size = own.new_full((len(x), 1), plan.vote_size * (2 + 2 * math.log(own.shape[1])))
+        return own.softmax(1) * F.dropout(size, plan.dropout * plan.vote_dropout, self.training), own
 
-    def forward(self, h: Tensor, edge_index: Tensor, weight: Tensor | None = None) -> Tensor:
-        assert self.sketch is not None
-        if self.clean is None:
-            self.clean = torch.linalg.vecdot(*(self.sketch.index_select(0, end) for end in edge_index))
-        gate = self.gate.strength(self.clean)
-        if weight is not None:  # the candidates follow the edges
-            gate = torch.cat([gate, self.gate.strength(0.8).expand(len(weight) - len(gate))]).detach() * weight
-        own = 1 / (scatter(gate, edge_index[1], dim_size=len(h)) + 1)
-        gate, out = gate * own.index_select(0, edge_index[1]), h * self.hop_weights[0]
+    def forward(self, encoded: tuple[Tensor, Tensor], edge_index: Tensor, weight: Tensor | None = None) -> Tensor:
+        h = encoded[0]
+        weight = h.new_ones(edge_index.shape[1]) if weight is None else weight
+        own = 1 / (scatter(weight, edge_index[1], dim_size=len(h)) + 1)
+        weight, out = weight * own.index_select(0, edge_index[1]), self.prior + h * self.hop_weights[0]
         for share in self.hop_weights[1:]:
-            h = self.hop(h, edge_index, gate) + own[:, None] * h
+            h = self.hop(h, edge_index, weight) + own[:, None] * h
             out = out + share * h
         return out
 

@@ -138,12 +138,13 @@ def _default_run(name: str, device: str) -> Row:
     data = graph(name).clone().to(device)
     ours = partial(graphadv.train_fast, data, progress=False, device=device, epochs=4 if tiny() else None)
     result = ours()
-    used, peer = result.settings, StockDefault(result.model).to(device).eval()
+    used, peer = result.settings, StockDefault(result.model, data.x, data.edge_index).to(device).eval()
     with torch.no_grad():
         assert_same([peer(peer.encode(data.x), data.edge_index)], [result.model(data.x, data.edge_index)], 1e-3)
 
     def theirs() -> None:
-        trainer = StockTrainer(peer, used["steps"] or 1, used["eps"], True, weight_decay=used["weight_decay"])
+        same = {name: used[name] for name in ("eps", "lam", "weight_decay", "own_loss", "average")}
+        trainer = StockTrainer(peer, used["steps"] or 1, candidates=True, **same)
         for epoch in range(used["epochs"]):
             trainer.epoch(data, epoch >= used["warmup"])
 

@@ -1,6 +1,7 @@
 """The inner maximisation of Algorithm 1, and the loss that it leads to."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -55,6 +56,7 @@ class Adversary:
         self.settings = AdversarySettings.of(settings)
         self.network = model if isinstance(model, Network) else Hosted(model, backend=self.settings.backend)
         self.calls = 0
+        self.teacher: Callable[[], AbstractContextManager[Any]] = nullcontext  # the weights that `attack` sees
         self._last: tuple[list[Tensor | None], Scene] | None = None
 
     def __call__(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None, **extra: Tensor) -> Tensor:
@@ -91,14 +93,15 @@ class Adversary:
     ) -> Iterator[Tensor]:
         """The objective, in parts. The caller runs each part's backward pass before the next."""
         if warming_up or self.settings.lam == 0:
-            yield task_loss(self.network.run(scene))
+            yield self._supervised(scene, task_loss)
         elif self.settings.attack == "flag":
             yield from self._flag(scene, task_loss)
         else:
             attack = self.attack(scene, clean)
             scene = self.network.encoded(scene)
             out = self.network.run(scene)
-            yield task_loss(out) + self.settings.lam * self.consistency(attack, scene, out)
+            loss = self.network.supervised(task_loss, out, scene.encoded)
+            yield loss + self.settings.lam * self.consistency(attack, scene, out)
 
     def passes(self, warming_up: bool = False) -> int:
         """How many parts `losses` yields."""
@@ -107,9 +110,10 @@ class Adversary:
 
     def attack(self, scene: Scene, clean: Prediction | None = None) -> Attack:
         """Find the G′ that moves the prediction the most. `clean` saves a pass already made."""
-        clean, key = clean or self.network.predict(scene), self._next_key()
-        distance = Distance(clean.output, self.settings, scene.clean.graph.backend, key)
-        return Attack(self.maximise(clean.scene, distance, key), distance)
+        with self.teacher():
+            clean, key = clean or self.network.predict(scene), self._next_key()
+            distance = Distance(clean.output, self.settings, scene.clean.graph.backend, key)
+            return Attack(self.maximise(clean.scene, distance, key), distance)
 
     def consistency(self, attack: Attack, scene: Scene, out: Tensor | None = None) -> Tensor:
         """ℓ(F(G), F(G′)) in training mode. `out` is F(G), if the caller has it."""
@@ -143,6 +147,10 @@ class Adversary:
                 leaf.requires_grad_(False)
         return parts
 
+    def _supervised(self, scene: Scene, task_loss: Callable[[Tensor], Tensor]) -> Tensor:
+        scene = self.network.encoded(scene)
+        return self.network.supervised(task_loss, self.network.run(scene), scene.encoded)
+
     def _start(self, scene: Scene, key: int) -> list[Perturbation]:
         settings = self.settings
         parts: list[Perturbation] = []
@@ -170,7 +178,7 @@ class Adversary:
             if step:
                 part.ascend([part.shift.grad])
             part.shift.requires_grad_(step < steps - 1).grad = None
-            yield task_loss(self.network.run(part.apply(scene))) / steps
+            yield self._supervised(part.apply(scene), task_loss) / steps
 
     def _next_key(self) -> int:
         self.calls += 1

@@ -36,6 +36,10 @@ class Feed:
         """Exact outputs for these rows of the problem. Only the `final` ones may see test nodes."""
         raise NotImplementedError
 
+    def whole(self, ids: Tensor) -> tuple[Scene, Tensor]:
+        """For nodes: all of the graph that training may see, and the rows of these nodes in it."""
+        raise NotImplementedError
+
     def mixed(self) -> torch.autocast:
         """The context in which training runs at the chosen precision."""
         return torch.autocast(self.device.type, torch.bfloat16, self.settings.precision == "bf16")

@@ -74,11 +74,15 @@ class FullBatch(Feed):
         eps = self.eps if isinstance(self.eps, Tensor) else None
         yield Batch(self.training, self.position[ids].to(self.device), ids, eps=eps, clean=clean)
 
+    def whole(self, ids: Tensor) -> tuple[Scene, Tensor]:
+        assert self.training is not None
+        return self.training, self.position[ids]
+
     def outputs(self, ids: Tensor, final: bool) -> Tensor:
         if not final:  # this prediction is also the next epoch's target
-            assert self.training is not None
-            self.clean = self.network.predict(self.training)
-            return pick(self.clean.output, self.position[ids])
+            scene, rows = self.whole(ids)
+            self.clean = self.network.predict(scene)
+            return pick(self.clean.output, rows)
         problem, self.training, self.clean = self.problem, None, None
         scene = self.scene(self.x, problem.edge_index, problem.edge_weight, problem.edge_attr)
         return pick(self.network.predict(scene).output, ids)

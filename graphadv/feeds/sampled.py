@@ -12,6 +12,7 @@ from graphadv.data.checks import check_inputs
 from graphadv.data.problem import fields_of
 from graphadv.feeds.base import Batch, Feed, pick, ranges
 from graphadv.feeds.full import features, visible_edges
+from graphadv.models.network import Network
 from graphadv.scene import Scene, both_ways
 from graphadv.training.footprint import evaluation_fits
 from graphadv_kernels import Adjacency, Graph
@@ -38,7 +39,15 @@ class HostEvaluated(Feed):
         kept = visible_edges(problem)[1]
         return (problem.edge_index[:, kept], pick(problem.edge_weight, kept), pick(problem.edge_attr, kept))
 
+    def whole(self, ids: Tensor) -> tuple[Scene, Tensor]:
+        return self._on_host(final=False)[1], ids
+
     def outputs(self, ids: Tensor, final: bool) -> Tensor:
+        network, scene = self._on_host(final)
+        with torch.autocast(self.host.type, enabled=False):  # a cast would copy all the features
+            return pick(network.predict(scene).output, ids).to(self.device)
+
+    def _on_host(self, final: bool) -> tuple[Network, Scene]:
         network, whole = self.network, final or not self.settings.inductive
         if self.host != self.device:
             network = copy.deepcopy(network).to(self.host)
@@ -46,8 +55,7 @@ class HostEvaluated(Feed):
         if whole not in self._scenes:
             inputs = (None if t is None else t.to(self.host) for t in (self.x, *self.edges(whole)))
             self._scenes = {whole: network.scene(*inputs)}
-        with torch.autocast(self.host.type, enabled=False):  # a cast would copy all the features
-            return pick(network.predict(self._scenes[whole]).output, ids).to(self.device)
+        return network, self._scenes[whole]
 
 
 class Neighbourhoods(HostEvaluated):

@@ -29,6 +29,8 @@ class Blueprint:
     batch_norm: bool = False
     input_dropout: bool = False
     votes: bool = False  # GPR passes on probabilities
+    vote_size: float = 1.0  # a factor on them, and so on the pace at which the hop weights move the output
+    vote_dropout: float = 0.0  # the share of `dropout` with which a node loses its whole vote
     undirected: bool = False
     featureless: bool = False  # nodes are known by their ids, or in graph tasks by their degrees
     graph_level: bool = False
@@ -36,6 +38,9 @@ class Blueprint:
     edge_features: int = 0
     edge_categories: list[int] | None = None
     probe: int = 0  # outputs of a linear probe on top of contrastive embeddings
+    own_loss: float = 0.0  # the share of the task's loss that GPR takes before its hops
+    size_prior: bool = False
+    standardise: bool = False
 
 
 class BuiltIn(Network):

@@ -1,20 +1,30 @@
 """GPR (Chien, Peng, Li and Milenkovic, 2021): an MLP, then hops with learned weights."""
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphadv.models.builtin import Blueprint, BuiltIn
-from graphadv.models.features import Features, dropped, linear
+from graphadv.models.features import Features, Standardiser, dropped, linear
 from graphadv.models.gate import SimilarityGate
+from graphadv.models.prior import SizePrior, feature_mass, sizes
 from graphadv.scene import Scene
 from graphadv_kernels.cross_entropy import softmax
 
 HOPS = 6
 _RESTART = 0.2  # the hop weights start as personalised PageRank
+
+
+class Encoded(NamedTuple):
+    passed: Tensor  # what each node passes on
+    own: Tensor | None  # the MLP's output, if a loss will be taken on it
+    sketch: Tensor | None  # for the gate
+    mass: Tensor | None  # for the prior
 
 
 class GPR(BuiltIn):
@@ -35,27 +45,41 @@ class GPR(BuiltIn):
         pagerank[-1] /= _RESTART
         self.hop_weights = nn.Parameter(pagerank)
         self.gate = SimilarityGate(self.width_in) if plan.model == "gated" else None
+        self.standardiser = Standardiser(self.width_in) if plan.standardise else None
+        self.prior = SizePrior(self.width_out) if plan.size_prior else None
 
     def undecayed(self) -> list[nn.Parameter]:
         return [self.hop_weights, *(() if self.gate is None else self.gate.parameters())]
 
-    def encode(self, x: Features, scene: Scene) -> Any:
+    def encode(self, x: Features, scene: Scene) -> Encoded:
         backend, rate = scene.adjacency.graph.backend, self.plan.dropout if self.training else 0.0
         sketch = None if self.gate is None else self.gate.sketch(scene.x, scene.clean)
         x = dropped(x, rate, backend) if self.plan.input_dropout else x
-        layers: list[Any] = list(self.layers)
-        for index, layer in enumerate(layers[:-1]):
+        layers: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
+        if self.standardiser is not None:
+            layers[0] = self.standardiser(*layers[0])
+        for index, (weight, bias) in enumerate(layers[:-1]):
             if self.norms:
-                x = self.norms[index](linear(x, layer.weight, layer.bias, backend))
-                x = dropped(x.relu(), rate, backend)
+                x = dropped(self.norms[index](linear(x, weight, bias, backend)).relu(), rate, backend)
             else:
-                x = linear(x, layer.weight, layer.bias, backend, True, rate)
-        h = linear(x, layers[-1].weight, layers[-1].bias, backend)
-        if self.plan.votes:
-            h = softmax(h) * (2 + 2 * math.log(h.shape[1]))
-        return h, sketch
+                x = linear(x, weight, bias, backend, True, rate)
+        own = linear(x, layers[-1][0], layers[-1][1], backend)
+        passed = self._votes(own, rate * self.plan.vote_dropout) if self.plan.votes else own
+        mass = None if self.prior is None else feature_mass(scene.x, scene.clean)
+        return Encoded(passed, own if self.plan.own_loss and own.requires_grad else None, sketch, mass)
+
+    def _votes(self, logits: Tensor, dropout: float) -> Tensor:
+        size = self.plan.vote_size * (2 + 2 * math.log(logits.shape[1]))
+        if not dropout:
+            return softmax(logits) * size
+        return softmax(logits) * F.dropout(logits.new_full((len(logits), 1), size), dropout)
 
     def node_outputs(self, encoded: Any, scene: Scene) -> Tensor:
-        h, sketch = encoded
-        adjacency = scene.adjacency if self.gate is None else self.gate(scene, sketch)
-        return adjacency.hops(h, self.hop_weights, "row", True)
+        adjacency = scene.adjacency if self.gate is None else self.gate(scene, encoded.sketch)
+        out = adjacency.hops(encoded.passed, self.hop_weights, "row", True)
+        return out if self.prior is None else self.prior(out, sizes(encoded.mass, scene.clean))
+
+    def supervised(self, task_loss: Callable[[Tensor], Tensor], out: Tensor, encoded: Any) -> Tensor:
+        """Through the hops, a poisoned edge teaches a neighbour the wrong label. The MLP's own loss sees no edge."""
+        loss = task_loss(out)
+        return loss if encoded.own is None else loss.lerp(task_loss(encoded.own), self.plan.own_loss)

@@ -1,6 +1,6 @@
 """`Network`: what the trainer and the adversary need from a model, built in or the user's own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -97,6 +97,10 @@ class Network(nn.Module):
 
     def propagate(self, encoded: Any, scene: Scene) -> Tensor:
         raise NotImplementedError
+
+    def supervised(self, task_loss: Callable[[Tensor], Tensor], out: Tensor, encoded: Any) -> Tensor:
+        """The task's loss for a pass that went through `encoded` to `out`."""
+        return task_loss(out)
 
     def output(self, out: Tensor) -> Tensor:
         """What the caller gets, from what the losses see."""

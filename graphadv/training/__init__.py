@@ -13,8 +13,10 @@ from graphadv import ranks
 from graphadv.data.problem import read
 from graphadv.result import Result
 from graphadv.settings import Settings
+from graphadv.training.checkpoint import recipe_of
+from graphadv.training.defaults import resolve
 from graphadv.training.loop import Run
-from graphadv.training.setup import make_feed, make_network, resolve
+from graphadv.training.setup import make_feed, make_network
 
 
 def train_fast(data: Any, *, split: Any = None, **settings: Any) -> Result:
@@ -37,8 +39,9 @@ def prepare(data: Any, split: Any, given: Settings) -> Run:
     device = _device(given.device)
     world = ranks.join(device)
     problem = read(data, split, given)
-    used = resolve(given, problem, device, world)
-    return Run(make_feed(problem, make_network(problem, used), used, world))
+    recipe = recipe_of(given.checkpoint, world)
+    used = resolve(given, problem, device, world, recipe)
+    return Run(make_feed(problem, make_network(problem, used, recipe), used, world))
 
 
 def _device(given: Any) -> torch.device:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from graphadv import storage
+from graphadv.ranks import Ranks
+from graphadv.training.defaults import RECIPE
 
 if TYPE_CHECKING:
     from graphadv.training.loop import Run
@@ -17,44 +19,58 @@ _FREE_TO_CHANGE = ("progress", "callback", "checkpoint")
 _WRITING_SHARE = 0.05  # of the run's time; epochs that are quicker than that are not all written
 
 
+def recipe_of(path: Any, ranks: Ranks) -> dict[str, Any]:
+    """A run that is resumed keeps the defaults that it began with."""
+    found = _stored(path, ranks)
+    return RECIPE if found is None else found["recipe"]
+
+
+def _stored(path: Any, ranks: Ranks) -> Any:
+    """The run in the file, or None. One rank reads it, and every rank has to raise its refusal."""
+
+    def read() -> Any:
+        try:
+            return storage.read(path, "checkpoint") if Path(path).exists() else None
+        except (ValueError, OSError) as error:
+            return ValueError(str(error))
+
+    found = None if path is None else ranks.first(read)
+    if isinstance(found, ValueError):
+        raise found
+    return found
+
+
 class Checkpoint:
     def __init__(self, run: "Run") -> None:
-        self.run, self.due = run, 0.0
+        self.run, self.due, self.recipe = run, 0.0, RECIPE
         self.path = None if run.settings.checkpoint is None else Path(run.settings.checkpoint)
         self.identity = {} if self.path is None else _identity(run)
 
     def resume(self) -> None:
         run = self.run
-        if self.path is None:
+        if (found := _stored(self.path, run.ranks)) is None:
             return
-        found = run.ranks.first(self._read)
-        if isinstance(found, ValueError):
-            raise found
-        if found is not None:
-            run.network.load_state_dict(found["state"])
-            run.optimizer.load_state_dict(found["optimizer"])
-            run.history, run.best = found["history"], found["best"]
-
-    def _read(self) -> Any:
-        """The stored run, None, or the refusal, which every rank has to raise."""
-        assert self.path is not None
-        if not self.path.exists():
-            return None
-        try:
-            found = storage.read(self.path, "checkpoint")
-        except (ValueError, OSError) as error:
-            return ValueError(str(error))
         for name, value in self.identity.items():
             if (stored := found["identity"].get(name, value)) != value:
                 detail = f"other {name}" if name in ("data", "architecture") else f"{name}={stored!r}, not {value!r}"
-                return ValueError(f"checkpoint {self.path} is from a run with {detail}")
-        return found
+                raise ValueError(f"checkpoint {self.path} is from a run with {detail}")
+        run.network.load_state_dict(found["state"])
+        run.optimizer.load_state_dict(found["optimizer"])
+        values, run.average.updates = found["average"]
+        run.average.values = [value.to(run.feed.device) for value in values]
+        run.history, run.best, self.recipe = found["history"], found["best"], found["recipe"]
 
     def save(self, last: bool) -> None:
         run, start = self.run, time.monotonic()
         if self.path is None or run.ranks.rank > 0 or (start < self.due and not last):
             return
-        content = {"identity": self.identity, "history": run.history, "best": run.best}
+        content: dict[str, Any] = {
+            "identity": self.identity,
+            "history": run.history,
+            "best": run.best,
+            "recipe": self.recipe,
+        }
+        content |= {"average": (run.average.values, run.average.updates)}
         content |= {"state": run.network.state_dict(), "optimizer": run.optimizer.state_dict()}
         storage.write(self.path, "checkpoint", content)
         self.due = start + (time.monotonic() - start) / _WRITING_SHARE

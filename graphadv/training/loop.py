@@ -11,9 +11,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from graphadv.adversary import Adversary
-from graphadv.feeds.base import Batch, Feed
+from graphadv.feeds.base import Batch, Feed, pick
+from graphadv.models.gpr import GPR
 from graphadv.models.hosted import Hosted
 from graphadv.result import Result
+from graphadv.training.average import Average
 from graphadv.training.checkpoint import Checkpoint
 from graphadv.training.scoring import Scorer
 from graphadv.training.setup import make_optimizer
@@ -25,9 +27,13 @@ class Run:
         self.feed, self.network, self.settings, self.ranks = (feed, feed.network, feed.settings, feed.ranks)
         assert self.settings.epochs is not None and self.settings.warmup is not None
         self.epochs, self.warmup = self.settings.epochs, self.settings.warmup
+        self.settled = self.warmup + (self.epochs - self.warmup) // 3 if self.settings.lam else 0
         self.scorer = Scorer(feed)
         self.adversary = Adversary(self.network)
         self._rehearse()
+        self._fit_prior()
+        self.average = Average(self.network, self.settings.average or 0.0)
+        self.adversary.teacher = self.average.applied
         self.optimizer = make_optimizer(self.network, self.settings)
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
         self.synchronised = self.ranks.synchronised(self.network)
@@ -66,7 +72,7 @@ class Run:
         loss = float(self.ranks.total(torch.stack(losses).mean())) / self.ranks.size
         if not math.isfinite(loss):
             raise FloatingPointError(f"the loss is {loss} in epoch {epoch}: {self._cause(epoch)}")
-        with self.feed.mixed():
+        with self.feed.mixed(), self.average.applied():
             record = {"epoch": epoch, "loss": loss} | self.ranks.first(self.scorer.validate)
         if not math.isfinite(record.get("valid_loss", 0)):
             raise FloatingPointError(f"the validation loss is not finite in epoch {epoch}: {self._cause(epoch + 1)}")
@@ -89,7 +95,9 @@ class Run:
                 total = total + loss.detach()
             return total
 
-        return self.optimizer.step(gradients)  # type: ignore[arg-type,return-value]
+        loss: Any = self.optimizer.step(gradients)  # type: ignore[arg-type]
+        self.average.update()
+        return loss
 
     def _seed(self, epoch: int) -> torch.Generator:
         """An epoch's noise depends on the seed, the epoch and the rank alone, so runs can resume."""
@@ -110,19 +118,27 @@ class Run:
                 if settings.candidates == "all":
                     Adversary(self.network, candidates="all").maximise(scene, torch.sum, 0)
 
+    def _fit_prior(self) -> None:
+        if isinstance(self.network, GPR) and (prior := self.network.prior) is not None:
+            ids = self.feed.labelled["train"]
+            prior.weight.copy_(self.ranks.first(lambda: prior.fitted(*self.feed.whole(ids), pick(self.scorer.y, ids))))
+
     def _keep(self, record: dict[str, float]) -> None:
         """Keep the epoch that validates best, but prefer those that have trained against the adversary.
 
         Accuracy on the clean graph peaks earlier than robustness does.
         """
-        settled = self.warmup + (self.epochs - self.warmup) // 3 if self.settings.lam else 0
-        rank = [int(record["epoch"] >= settled), *self.scorer.rank(record)]
-        if self.best is None or rank > self.best["rank"]:
-            state = {
-                name: copy.copy(v) if not isinstance(v, Tensor) else v.clone()
-                for name, v in self.network.state_dict().items()
-            }
-            self.best = {"rank": rank, "epoch": record["epoch"], "state": state}
+
+        def rank(record: dict[str, float]) -> list[float]:
+            return self.scorer.rank(record, early=record["epoch"] < self.settled)
+
+        if self.best is None or rank(record) > rank(self.history[self.best["epoch"]]):
+            with self.average.applied():
+                state = {
+                    name: copy.copy(v) if not isinstance(v, Tensor) else v.clone()
+                    for name, v in self.network.state_dict().items()
+                }
+            self.best = {"epoch": record["epoch"], "state": state}
         self.history.append(record)
 
     def _cause(self, updates: int) -> str:
@@ -138,6 +154,12 @@ class Run:
         best = self.best
         self.network.load_state_dict(self.ranks.first(lambda: best["state"]))
         self.network.eval()
+        if best["epoch"] < self.settled < len(self.history):
+            warnings.warn(
+                f"epoch {best['epoch']} is kept, as it validates far better than all from {self.settled} on; "
+                "it has had little or no adversarial training",
+                stacklevel=4,
+            )
         metrics = self.scorer.final()
         return Result(
             self.network,

@@ -13,6 +13,7 @@ from graphadv.models import BuiltIn
 from graphadv.scene import Scene
 from graphadv_kernels.runtime.backends import widened
 
+_LEAST_LEAD = 0.05  # as a share of the score
 _PROBE_DECAY = (1e-1, 1e-2, 1e-3, 1e-4)  # the probe's penalty is chosen among these on validation
 
 
@@ -55,12 +56,17 @@ class Scorer:
         out = widened(self.feed.outputs(ids, final=False))
         return {"valid": self._score(out, ids), "valid_loss": float(self.task.loss(out, pick(self.targets, ids)))}
 
-    def rank(self, record: dict[str, float]) -> list[float]:
-        """Higher is better: the metric, then the loss. Without validation, the later epoch."""
+    def rank(self, record: dict[str, float], early: bool = False) -> list[float]:
+        """Higher is better: the metric, then the loss. Without validation, the later epoch.
+
+        An `early` epoch has to lead by more than chance would give it.
+        """
         if "valid" not in record:
             return [record["epoch"]]
         score = -record["valid"] if self.feed.settings.metric in LOWER_IS_BETTER else record["valid"]
-        return [-math.inf if math.isnan(score) else score, -record["valid_loss"]]
+        if early:
+            score -= abs(score) * max(_LEAST_LEAD, 2 / math.sqrt(len(self.feed.labelled["valid"])))
+        return [-math.inf if math.isnan(score) else score, not early, -record["valid_loss"]]
 
     def final(self) -> dict[str, float]:
         parts = {part: ids for part, ids in self.feed.labelled.items() if len(ids)}

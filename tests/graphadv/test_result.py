@@ -18,6 +18,7 @@ DATA = planted_graph(100, features=7, classes=3)
     [
         (DATA, {"undirected": True}),
         (changed(DATA, x=torch.Tensor.double), {"model": "gcn", "batch_norm": True, "epochs": np.int64(3)}),
+        (DATA, {"model": "gated"}),
         (changed(DATA, x=None), {}),
         (changed(DATA, y=100 * DATA.x[:, 0]), {}),
         (DATA, {"loss": "contrastive"}),
@@ -74,7 +75,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="allow_pickle=False"):
         graphadv.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", 2)
+        patch.setattr(storage, "VERSION", 3)
         result.save(path)
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         graphadv.load(path)

@@ -26,7 +26,7 @@ def accuracy(result, data, *graph):
     return right[data.test_mask].double().mean().item()
 
 
-@pytest.mark.parametrize("model", ["auto", "gpr", "gcn", "sage", "gin", "gat"])
+@pytest.mark.parametrize("model", ["auto", "gated", "gcn", "sage", "gin", "gat"])
 def test_learns_and_reports_its_model(model):
     result = train(DATA, model=model, epochs=40)
     assert result.metrics["test"] == pytest.approx(accuracy(result, DATA))
@@ -40,7 +40,12 @@ def test_learns_and_reports_its_model(model):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"model": "gcn", "steps": 2, "batch_norm": True}, {"layers": 1}, dict(graphadv.PAPER, loss="l2")],
+    [
+        {"model": "gcn", "steps": 2, "batch_norm": True},
+        {"layers": 1},
+        {"model": "gated"},
+        dict(graphadv.PAPER, loss="l2"),
+    ],
     ids=str,
 )
 def test_fast_and_reference_paths_follow_one_curve(fused, settings):

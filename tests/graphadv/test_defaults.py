@@ -1,0 +1,110 @@
+"""The parts of the default recipe for the classes of nodes."""
+
+import copy
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch_geometric.utils import degree, scatter, to_undirected
+
+from graphadv.data.synthetic import planted_graph
+from graphadv.training.average import Average
+from tests.helpers import assert_close, changed, train
+
+DATA = changed(planted_graph(200, features=7, classes=3, signal=0.6), x=torch.Tensor.double)
+
+
+def test_the_average_follows_its_formula_and_gives_the_weights_back():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    average, expected = Average(layer, 0.8), None
+    for step in range(40):
+        torch.nn.init.constant_(layer.weight, step)
+        average.update()
+        expected = step if expected is None else expected + max(0.2, 5 / (5 + step)) * (step - expected)
+    with pytest.raises(KeyboardInterrupt), average.applied():
+        assert layer(torch.ones(1)).item() == pytest.approx(expected)
+        raise KeyboardInterrupt
+    assert layer.weight.item() == 39
+
+
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_the_average_is_what_is_validated_and_returned(batch_size):
+    module, settings = pyg.GCN(7, 7, 2, 3).double(), {"lam": 0, "epochs": 20, "batch_size": batch_size}
+    last = train(DATA, model=copy.deepcopy(module), **settings)
+    result = train(DATA, model=module, average=0.9, **settings)
+    assert [record["loss"] for record in result.history] == [record["loss"] for record in last.history]
+    assert result.history[-1]["valid_loss"] != last.history[-1]["valid_loss"]
+    loss = torch.nn.functional.cross_entropy(module(DATA.x, DATA.edge_index)[DATA.val_mask], DATA.y[DATA.val_mask])
+    assert loss.item() == pytest.approx(result.history[result.best_epoch]["valid_loss"])
+
+
+def test_the_units_and_the_origin_of_dense_features_do_not_matter():
+    moved = changed(DATA, x=lambda x: 1000 * x + 500)
+    one, other = (
+        train(data, size_prior=False, weight_decay=0.0).model(data.x, data.edge_index) for data in (DATA, moved)
+    )
+    assert_close(one, other, torch.float32)
+
+
+def test_features_that_never_vary_still_train():
+    assert train(changed(DATA, x=torch.ones_like)).history[-1]["valid_loss"] < 10
+
+
+def by_degree(nodes=3000):
+    """The class is whether a node has many edges. Its features and its neighbours' classes are noise."""
+    data = planted_graph(nodes, features=64, classes=2, signal=0.0)
+    chance = 1.0 + 4 * data.y
+    return changed(data, edge_index=to_undirected(torch.multinomial(chance, 12 * nodes, True).view(2, -1)))
+
+
+@pytest.mark.parametrize("batch_size", [None, 64])
+def test_the_prior_is_a_linear_discriminant_on_the_sizes(batch_size):
+    peer, data = pytest.importorskip("sklearn.discriminant_analysis"), by_degree()
+    model = train(data, epochs=1, batch_size=batch_size).model
+    own = degree(data.edge_index[1, data.edge_index[0] != data.edge_index[1]], 3000).log1p()
+    around = (scatter(own[data.edge_index[0]], data.edge_index[1], dim_size=3000) + own) / own.exp()
+    sizes = torch.stack([own, around, data.x.abs().sum(1).log1p()], 1)
+    expected = peer.LinearDiscriminantAnalysis().fit(sizes[data.train_mask], data.y[data.train_mask]).predict(sizes)
+    model.hop_weights.data.zero_()
+    assert (model(data.x, data.edge_index).argmax(1).numpy() == expected).mean() > 0.97
+
+
+def test_an_early_epoch_is_kept_only_if_it_is_far_better(monkeypatch):
+    def kept(early, late):
+        scores = iter([0.1, early, 0.1, late, late, late])
+        validate = lambda _: {"valid": next(scores), "valid_loss": 1.0}  # noqa: E731
+        monkeypatch.setattr("graphadv.training.scoring.Scorer.validate", validate)
+        return train(data, warmup=2).best_epoch
+
+    data = planted_graph(4000, features=7)  # 400 validation nodes, so the lead has to be a tenth
+    assert kept(0.9, 0.83) == 3
+    with pytest.warns(UserWarning, match="epoch 1 is kept.*little or no adversarial training"):
+        assert kept(0.9, 0.79) == 1
+
+
+def test_edges_that_mislead_at_the_training_nodes_do_not_spoil_the_model():
+    data = planted_graph(1500, signal=0.5)
+    labelled = data.train_mask.nonzero()[:, 0].repeat(8)
+    wrong = torch.rand(len(labelled), 1500).masked_fill(data.y != (data.y[labelled, None] + 1) % 5, 0).argmax(1)
+    data = changed(data, edge_index=lambda e: to_undirected(torch.cat([e, torch.stack([labelled, wrong])], 1)))
+    ours, plain = (train(data, epochs=100, **s).metrics["test"] for s in ({}, {"model": "gcn", "lam": 0}))
+    assert ours > max(plain + 0.1, 0.85)
+
+
+def test_weak_features_with_many_classes():
+    data = planted_graph(4000, 14, features=128, classes=20, signal=0.15, homophily=0.65)
+    assert train(data, epochs=None).metrics["test"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        (DATA, {"model": "gcn", "own_loss": 0.5}, "own_loss is for model='gpr'"),
+        (changed(DATA, y=DATA.x[:, 0]), {"size_prior": True}, "size_prior is for .* one class for each node"),
+        (changed(DATA, x=None), {"model": "gpr", "standardise": True}, "standardise needs features"),
+        (DATA, {"average": 1}, "average must be"),
+    ],
+)
+def test_a_part_that_does_not_fit_is_refused(data, settings, message):
+    with pytest.raises(ValueError, match=message):
+        train(data, **settings)
