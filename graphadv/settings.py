@@ -139,7 +139,7 @@ class Settings(AdversarySettings):
         _instance("a torch.nn.Module", "named_modules"),
     )
     eps: Any = setting(
-        None, "how far an edge's weight may move; by default 0.75 with GPR, else 0.5", NOT_NEGATIVE, PER_EDGE, NONE
+        None, "how far an edge's weight may move; by default 0.9 with GPR, else 0.5", NOT_NEGATIVE, PER_EDGE, NONE
     )
     lam: Any = setting(
         None,
@@ -156,7 +156,7 @@ class Settings(AdversarySettings):
     hidden: Any = setting(None, "by default 64 for nodes and 32 for graphs", _whole(1), NONE)
     layers: int | None = setting(None, "by default 2 for nodes and 4 for graphs", _whole(1), NONE)
     dropout: float | None = setting(
-        None, "by default 0.5 for nodes, or 0.4 with GPR, and 0 for graphs", BELOW_ONE, NONE
+        None, "by default 0.5 for nodes, or about 0.3 with GPR, and 0 for graphs", BELOW_ONE, NONE
     )
     own_loss: float | None = setting(
         None, "the share of the task's loss that GPR takes before its hops; by default 0.4", BELOW_ONE, NONE

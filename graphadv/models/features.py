@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.dense import dense
 
 SPARSE_BELOW = 0.15  # share of non-zero entries under which the sparse product is faster
-_SPREAD = 3.0  # of standardised features: the typical distance of a node from the mean
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,24 +53,6 @@ def linear(
     if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
         weight = weight.to(torch.get_autocast_dtype(device))
     return dense(aggregate(x.graph, weight.t(), x.values), None, bias, relu, dropout, backend)
-
-
-class Standardiser(nn.Module):
-    """(x − center) · scale, folded into the layer that reads x, so that x is not copied and stays sparse."""
-
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        self.center, self.scale = nn.Buffer(torch.zeros(features)), nn.Buffer(torch.ones(()))
-
-    def fit(self, sample: Tensor, centered: bool) -> None:
-        variance, mean = torch.var_mean(sample.to(self.center), 0, correction=0)
-        if spread := float(variance.sum().sqrt()):
-            self.scale.fill_(_SPREAD / spread)
-        self.center.copy_(mean * centered)
-
-    def forward(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        weight = weight * self.scale
-        return weight, bias - weight @ self.center
 
 
 def one_hot(codes: Tensor, sizes: list[int], dtype: torch.dtype) -> Tensor:

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphadv.models.builtin import Blueprint, BuiltIn
-from graphadv.models.features import Features, Standardiser, dropped, linear
+from graphadv.models.features import Features, dropped, linear
 from graphadv.models.gate import SimilarityGate
 from graphadv.models.prior import SizePrior, feature_mass, sizes
+from graphadv.models.standardiser import Standardiser
 from graphadv.scene import Scene
 from graphadv_kernels.cross_entropy import softmax
 

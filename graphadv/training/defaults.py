@@ -22,8 +22,8 @@ RECIPE: dict[str, Any] = {
     "model": "gpr",
     "most_lam": 0.6,
     "settings": {
-        "eps": 0.75,
-        "dropout": 0.4,
+        "eps": 0.9,
+        "dropout": 0.35,
         "own_loss": 0.4,
         "size_prior": True,
         "standardise": True,

@@ -46,6 +46,14 @@ def test_the_units_and_the_origin_of_dense_features_do_not_matter():
     assert_close(one, other, torch.float32)
 
 
+@pytest.mark.parametrize("where", [(5, slice(None)), (slice(None), 0), (slice(None), slice(0, 32, 2))], ids=str)
+@pytest.mark.parametrize("factor", [1e4, 1e-4])
+def test_an_outlier_or_columns_in_other_units_do_not_drown_the_rest(where, factor):
+    data = planted_graph(1000)
+    data.x[where] *= factor
+    assert train(data, epochs=60).metrics["test"] > 0.93
+
+
 def test_features_that_never_vary_still_train():
     assert train(changed(DATA, x=torch.ones_like)).history[-1]["valid_loss"] < 10
 
