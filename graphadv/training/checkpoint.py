@@ -69,9 +69,10 @@ class Checkpoint:
             "history": run.history,
             "best": run.best,
             "recipe": self.recipe,
+            "average": (run.average.values, run.average.updates),
+            "state": run.network.state_dict(),
+            "optimizer": run.optimizer.state_dict(),
         }
-        content |= {"average": (run.average.values, run.average.updates)}
-        content |= {"state": run.network.state_dict(), "optimizer": run.optimizer.state_dict()}
         storage.write(self.path, "checkpoint", content)
         self.due = start + (time.monotonic() - start) / _WRITING_SHARE
 
