@@ -139,7 +139,11 @@ class Settings(AdversarySettings):
         _instance("a torch.nn.Module", "named_modules"),
     )
     eps: Any = setting(
-        None, "how far an edge's weight may move; by default 0.9 with GPR, else 0.5", NOT_NEGATIVE, PER_EDGE, NONE
+        None,
+        "how far an edge's weight may move; by default 0.5, or 0.9 with GPR on mostly-zero features",
+        NOT_NEGATIVE,
+        PER_EDGE,
+        NONE,
     )
     lam: Any = setting(
         None,

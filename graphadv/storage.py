@@ -81,5 +81,5 @@ def _from_version_1(content: dict[str, Any], kind: str) -> dict[str, Any]:
     off = {"own_loss": 0.0, "size_prior": False, "standardise": False, "average": 0.0}
     if kind == "result":
         return content | {"settings": content["settings"] | off}
-    recipe = {"model": "gated", "most_lam": 1.0, "settings": {}, "blueprint": {}}
+    recipe = {"model": "gated", "most_lam": 1.0, "settings": {}, "if_dense": {}, "blueprint": {}}
     return content | {"identity": content["identity"] | off, "recipe": recipe, "average": ([], 0)}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphadv.data.checks import check_finite
 from graphadv.data.problem import Problem
+from graphadv.models.builtin import is_sparse
 from graphadv.ranks import Ranks
 from graphadv.settings import Settings
 from graphadv.training.footprint import choose_batch_size
@@ -29,6 +30,8 @@ RECIPE: dict[str, Any] = {
         "standardise": True,
         "average": 0.95,
     },
+    # Dense features get no dropout, so against a wide adversary the MLP just learns the nodes by heart.
+    "if_dense": {"eps": 0.5},
     "blueprint": {"vote_size": 4.0, "vote_dropout": 0.25},
 }
 _GPR = ("gpr", "gated")
@@ -57,6 +60,8 @@ def resolve(given: Settings, problem: Problem, device: torch.device, ranks: Rank
         defaults |= recipe["settings"] | {"lam": min(defaults["lam"], recipe["most_lam"])}
         if problem.x is None:
             defaults["standardise"] = False
+        elif not is_sparse(problem.x):
+            defaults |= recipe["if_dense"]
         if given.batch_norm:  # its running statistics are those of the latest weights
             defaults["average"] = 0.0
     chosen = {name: value for name, value in defaults.items() if getattr(given, name) is None}
