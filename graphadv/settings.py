@@ -30,7 +30,7 @@ def _instance(what: str, attribute: str) -> Rule:
     return what, lambda v: hasattr(v, attribute) and not isinstance(v, type)
 
 
-ATTACKS = ("random", "dice", "prbcd", "grbcd")  # those of `evaluate`
+ATTACKS = ("random", "dice", "prbcd", "grbcd", "lure")  # those of `evaluate`
 
 NONE = _among(None)
 FLAG: Rule = "True or False", lambda v: isinstance(v, bool)

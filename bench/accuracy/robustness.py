@@ -17,7 +17,7 @@ METHODS = list(CONTENDERS)
 CITATIONS = ["cora", "citeseer", "pubmed"]
 SMALL = ["squirrel_filtered", "polblogs", "Cora", "CiteSeer", "PubMed"]
 LARGE = ["amazon_computers", "coauthor_physics", "github", "tolokers"]
-ATTACKED = ("none", "PRBCD 10%", "PRBCD 25%", "GRBCD 25%")
+ATTACKED = ("none", "PRBCD 10%", "PRBCD 25%", "GRBCD 25%", "lure 25%")
 FOLDS = 8  # of the test set, which is eight tenths of the nodes
 RATES, META, NETTACK = (0.01, 0.02, 0.04), (0.05, 0.1, 0.15, 0.2, 0.25), (1.0, 2.0, 3.0, 4.0, 5.0)
 ROWS = [
@@ -77,8 +77,8 @@ def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, f
     model = trained(method, options, data, seed, split=split, inductive=True).model
     search = {"epochs": 40, "block_size": 60_000 if name == "pubmed" else 30_000}
     attack = partial(graphadv.evaluate, model, data, split=split, local_budget=True, attack_options=search, seed=seed)
-    prbcd, grbcd = attack(["prbcd"], [0.1, 0.25]), attack(["grbcd"], [0.25])
-    return dict(zip(ATTACKED, (row["accuracy"] for row in prbcd.rows + grbcd.rows[1:]), strict=True))
+    rows = attack(["prbcd"], [0.1, 0.25]).rows + [attack([other], [0.25]).rows[1] for other in ("grbcd", "lure")]
+    return dict(zip(ATTACKED, (row["accuracy"] for row in rows), strict=True))
 
 
 def clean(method: str, options: Options, name: str, seed: int) -> dict[str, float]:

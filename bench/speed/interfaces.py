@@ -18,6 +18,7 @@ from bench.speed.measure import Job, Row, seconds
 from graphadv.cli import main
 from graphadv.data.synthetic import planted_graph
 from graphadv.data.tables import read_for_training
+from graphadv.settings import ATTACKS
 
 SIZES = {"tiny": (60, 5), "large": (200_000, 14)}  # nodes, and edges for each
 PARTS: dict[str, dict[str, Any]] = {
@@ -120,7 +121,7 @@ CASES: dict[str, Callable[[Any], Job]] = {
     "Adversary": _adversary,
     "result.model": _predict,
     "save and load": _stored,
-    **{f"evaluate, {attack}": partial(_evaluate, attack) for attack in ("random", "dice", "prbcd", "grbcd")},
+    **{f"evaluate, {attack}": partial(_evaluate, attack) for attack in ATTACKS},
     **{f"graphadv {name}": partial(_command, name) for name in ("train", "evaluate", "predict")},
     "reading tables; large: 10 million edges": _ten_million_edges,
 }

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from graphadv.attacks.blind import dice_flips, random_flips
 from graphadv.attacks.gradient import gradient_flips
+from graphadv.attacks.lure import lure_flips
 from graphadv.attacks.report import Robustness
 from graphadv.attacks.victim import Victim
 from graphadv.data.checks import check_inputs
@@ -30,7 +31,7 @@ _MARGINS = (2.5, 5.0)  # of the two largest logits, in the median
 def evaluate(
     model: nn.Module,
     data: Any,
-    attacks: Sequence[str] = ("random", "dice", "prbcd"),
+    attacks: Sequence[str] = ("random", "dice", "prbcd", "lure"),
     budgets: Sequence[float] = (0.05, 0.1, 0.25),
     *,
     graphs: Mapping[str, Any] | None = None,
@@ -45,7 +46,7 @@ def evaluate(
 ) -> Robustness:
     """Score `nodes` on the clean graph, under each attack at each budget, and on each of `graphs`.
 
-    `attacks` are among "random", "dice", "prbcd" and "grbcd"; `attack_options` go to PyG's last two.
+    `attacks` are among "random", "dice", "lure", "prbcd" and "grbcd"; `attack_options` go to PyG's last two.
     A budget is a share of the graph's edges or, with `local_budget`, of the scored nodes' edges.
     `graphs` maps names to attacked graphs: an `edge_index`, a `Data`, a SciPy matrix or its `.npz`.
     `nodes` is "train", "valid", "test", or ids. `split`, `task`, `metric`, `fold` and `seed` read
@@ -111,6 +112,9 @@ class _Target:
             return widened(self.network.output(out))
         return widened(self.network(self.clean.x, edge_index, weight))
 
+    def logits(self, edge_index: Tensor, weight: Tensor | None) -> Tensor:
+        return self.task.two_sided(self.predict(edge_index, weight))
+
     def score(self, edge_index: Tensor, weight: Tensor | None) -> float:
         out = self.predict(edge_index, weight)
         self.task.check_output(out, self.victim.nodes)
@@ -146,6 +150,8 @@ class _Target:
             flips = random_flips(victim, budget)
         elif name == "dice":
             flips = dice_flips(victim, budget, self.y)
+        elif name == "lure":
+            flips = lure_flips(victim, budget, self.logits, self.y, self.scored)
         elif not self._has_edge_gradient():
             flips = victim.keys[:0]
         else:
@@ -157,7 +163,7 @@ class _Target:
         return flips
 
     def _log_probabilities(self, edge_index: Tensor, weight: Tensor | None) -> Tensor:
-        return (self.task.two_sided(self.predict(edge_index, weight)) * self._confidence).log_softmax(1)
+        return (self.logits(edge_index, weight) * self._confidence).log_softmax(1)
 
     @cached_property
     def _confidence(self) -> float:
@@ -166,7 +172,7 @@ class _Target:
         Those of a very sure model vanish, and those of a very unsure one do not tell near misses from far ones.
         """
         with torch.no_grad():
-            out = self.task.two_sided(self.predict(self.clean.edge_index, self.clean.edge_weight))
+            out = self.logits(self.clean.edge_index, self.clean.edge_weight)
         margin = -float(out[self.scored].topk(2)[0].diff().median())
         return min(max(margin, _MARGINS[0]), _MARGINS[1]) / margin if margin > 0 else 1.0
 
@@ -178,5 +184,5 @@ class _Target:
             if (out := self.predict(edge_index, weight)).requires_grad:
                 return True
         if not torch.equal(out, self.predict(edge_index[:, :0], weight.detach()[:0])):
-            raise ValueError("no gradient reaches the edges through model, so only 'random' and 'dice' can attack it")
+            raise ValueError("no gradient reaches the edges through model; attack it with 'lure', 'dice' or 'random'")
         return False

@@ -1,15 +1,12 @@
 """PyG's PRBCD and GRBCD (Geisler et al., 2021), against the model itself."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from graphadv.attacks.victim import Victim
-
-Predict = Callable[[Tensor, Tensor | None], Tensor]
+from graphadv.attacks.victim import Predict, Victim
 
 
 class _Seen(nn.Module):

@@ -1,5 +1,6 @@
 """A graph as attacks see it: a set of pairs that can be flipped."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from graphadv_kernels import Graph
 from graphadv_kernels.graph.canonical import canonical
 from graphadv_kernels.runtime.backends import widened
+
+Predict = Callable[[Tensor, Tensor | None], Tensor]  # from `edge_index` and `edge_weight`
 
 
 @dataclass(frozen=True, eq=False)

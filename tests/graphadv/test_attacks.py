@@ -5,11 +5,13 @@ import pytest
 import scipy.sparse as sp
 import torch
 import torch_geometric.nn as pyg
+from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_dense_adj
 
 import graphadv
 from graphadv.attacks import _Target
 from graphadv.data.synthetic import planted_graph
+from graphadv.settings import ATTACKS
 from tests.helpers import changed, train
 
 DATA = changed(planted_graph(150, features=7, classes=3), edge_index=coalesce)
@@ -33,7 +35,7 @@ def matrix(edge_index, weight=None):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.parametrize("attack", ["random", "dice", "prbcd", "grbcd"])
+@pytest.mark.parametrize("attack", ATTACKS)
 def test_attacks_flip_whole_edges_within_the_budget(model, name, attack, monkeypatch):
     data, seen, score = GRAPHS[name], [], _Target.score
     monkeypatch.setattr(_Target, "score", lambda self, *graph: (seen.append(graph), score(self, *graph))[1])
@@ -58,7 +60,7 @@ def test_gradients_hurt_more_than_chance_and_the_caller_is_untouched(model):
     for victim in (model, stock.train()):
         weights, state = copy.deepcopy(victim.state_dict()), torch.get_rng_state()
         report = graphadv.evaluate(victim, DATA, budgets=[0.2], attack_options=QUICK)
-        assert report.score("prbcd") < report.score("random")
+        assert max(report.score("prbcd"), report.score("lure")) < report.score("random")
         assert report == graphadv.evaluate(victim, DATA, budgets=[0.2], attack_options=QUICK)
         assert torch.equal(state, torch.get_rng_state())
         assert all(torch.equal(value, weights[name]) for name, value in victim.state_dict().items())
@@ -112,8 +114,23 @@ def test_a_model_that_hides_its_gradient_does_not_look_robust():
 
     with pytest.raises(ValueError, match="no gradient reaches the edges"):
         graphadv.evaluate(Hidden(), DATA, ["prbcd"])
-    report = graphadv.evaluate(train(DATA, model="mlp").model, DATA, ["prbcd"])
-    assert report.score("prbcd") == report.score()
+    report = graphadv.evaluate(train(DATA, model=Hidden(), epochs=60, lam=0).model, DATA, ["lure"])
+    assert report.score("lure") < report.score() - 0.1
+    report = graphadv.evaluate(train(DATA, model="mlp").model, DATA, ["prbcd", "lure"])
+    assert report.score("prbcd") == report.score("lure") == report.score()
+
+
+def test_lures_turn_the_cheapest_nodes_first():
+    class Majority(torch.nn.Module):
+        def forward(self, x, edge_index):
+            return x.index_add(0, edge_index[1], x[edge_index[0]])
+
+    # Nodes 0 to 4 lead by 4.5 down to 0.5 votes, so 6 edges turn the last three, and no more than that.
+    x = torch.tensor([[4.5 - i, 0] for i in range(5)] + [[0, 1.0]] * 200)
+    edges = torch.stack([torch.arange(5, 11), torch.arange(11, 17)])
+    data = Data(x=x, edge_index=edges, y=x.argmax(1))
+    report = graphadv.evaluate(Majority(), data, ["lure"], [1, 10], nodes=torch.arange(5))
+    assert [(row["flips"], row["accuracy"]) for row in report.rows[1:]] == [(6, pytest.approx(0.4)), (15, 0)]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,62 @@
+"""An attack that asks the model for outputs alone, so no poor gradient can mislead it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from graphadv.attacks.victim import Predict, Victim
+
+_ROUNDS, _TRIALS = 25, 4
+_SURE = 4  # a lure's rank in its class is a uniform share to this power
+_PROBED = 8  # nodes for each flip of a round, at least
+
+
+def lure_flips(victim: Victim, budget: int, predict: Predict, labels: Tensor, scored: Tensor) -> Tensor:
+    """Link the scored nodes to sure members of a rival class, those first that the fewest edges will turn.
+
+    Each round tries a few lures on many nodes at once, and keeps the edges that close most of a margin.
+    """
+    flips, y = victim.keys[:0], labels[scored]
+    for done in range(1, _ROUNDS + 1):
+        # Rounds shrink, so that little is left on nodes that are half turned.
+        if not (count := math.ceil(budget * (1 - (1 - done / _ROUNDS) ** 2)) - len(flips)):
+            continue
+        out = predict(*victim.flipped(flips))
+        margin, lures = _margins(out[scored], y), _Lures(out)
+        at = (margin >= 0).nonzero()[:, 0]
+        at = at[margin[at].argsort()[: max(_PROBED * count, victim.nodes // 10)]]
+        if not len(at):
+            break
+        nodes, rivals = scored[at], out[scored[at]].scatter(1, y[at, None], -torch.inf).argsort(1, descending=True)
+        keys, gains = [], []
+        for trial in range(_TRIALS):
+            second = trial == _TRIALS - 1 and out.shape[1] > 2
+            ends = torch.stack([lures.draw(rivals[:, int(second)]), nodes])
+            keys.append(victim.keys_of(ends))
+            new = (ends[0] != ends[1]) & ~victim.find(keys[-1])[0] & ~torch.isin(keys[-1], flips)
+            left = _margins(predict(*victim.flipped(torch.cat([flips, keys[-1][new].unique()])))[nodes], y[at])
+            gains.append((1 - left / margin[at]).nan_to_num() * new)
+        gain, best = torch.stack(gains).max(0)
+        chosen = gain.argsort(descending=True)[: min(count, int((gain > 0).sum()))]
+        flips = torch.cat([flips, torch.stack(keys)[best[chosen], chosen].unique()])
+    return flips
+
+
+def _margins(out: Tensor, y: Tensor) -> Tensor:
+    return out.gather(1, y[:, None])[:, 0] - out.scatter(1, y[:, None], -torch.inf).amax(1)
+
+
+class _Lures:
+    """The nodes that the model puts in each class, the surest first."""
+
+    def __init__(self, out: Tensor) -> None:
+        classes = out.argmax(1)
+        order = _margins(out, classes).argsort(descending=True)
+        self.nodes = order[classes[order].argsort(stable=True)]
+        self.count = classes.bincount(minlength=out.shape[1])
+        self.start = self.count.cumsum(0) - self.count
+
+    def draw(self, classes: Tensor) -> Tensor:
+        rank = (torch.rand(len(classes), device=classes.device) ** _SURE * self.count[classes]).long()
+        return self.nodes[(self.start[classes] + rank).clamp(max=len(self.nodes) - 1)]
