@@ -7,6 +7,7 @@ import torch
 
 import graphadv
 from bench import datasets
+from bench.accuracy.robustness import poisoned
 from bench.accuracy.runs import Runs, spread
 from bench.speed.measure import Row
 
@@ -59,12 +60,6 @@ def fit(name: str, settings: dict[str, Any], seed: int) -> dict[str, float]:
     return result.metrics | {"attacked": report.score("meta")}
 
 
-def fit_poisoned(settings: dict[str, Any], seed: int) -> dict[str, float]:
-    data = task("cora").clone()
-    data.edge_index = datasets.attacked("cora", "meta", 0.25)
-    return graphadv.train_fast(data, seed=seed, progress=False, **settings).metrics
-
-
 def _side_by_side(runs: Runs, tasks: dict[str, str]) -> list[Row]:
     found = runs.grid(lambda name, method, seed: (fit, name, METHODS[method], seed), tasks, METHODS, SEEDS)
     return [
@@ -83,11 +78,11 @@ def on_graphs(runs: Runs) -> list[Row]:
 
 def variants(runs: Runs) -> list[Row]:
     found = runs.grid(lambda name, variant, seed: (fit, name, VARIANTS[variant], seed), ["cora"], VARIANTS, SEEDS)
-    poisoned = runs.grid(lambda _, variant, seed: (fit_poisoned, VARIANTS[variant], seed), ["cora"], VARIANTS, SEEDS)
+    misled = runs.grid(lambda n, v, seed: (poisoned, "defaults", VARIANTS[v], n, 0.25, seed), ["cora"], VARIANTS, SEEDS)
     columns = {"validation": "valid", "test": "test", "test, 25% Metattack": "attacked"}
     return [
         {"cora": variant}
         | {title: spread(found["cora", variant], name) for title, name in columns.items()}
-        | {"trained on that graph": spread(poisoned["cora", variant], "test")}
+        | {"trained on that graph": spread(misled["cora", variant], "test")}
         for variant in VARIANTS
     ]

@@ -99,7 +99,7 @@ class _Target:
         assert problem.task is not None and problem.y is not None
         self.network, self.task = network, problem.task
         self.y, self.scored = problem.y.to(device), scored.to(device)
-        x = network.compact(problem.x) if isinstance(network, BuiltIn) else problem.x
+        x = problem.compact() if isinstance(network, BuiltIn) else problem.x
         given = (None if t is None else t.to(device) for t in (x, problem.edge_index, problem.edge_weight))
         scene = network.encoded(network.scene(*given))
         graph, weight = scene.adjacency.graph, scene.adjacency.weight

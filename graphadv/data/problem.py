@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from graphadv.data.checks import check_inputs
 from graphadv.data.labels import Task, read_labels
 from graphadv.data.split import PARTS, read_split
+from graphadv.models.builtin import is_sparse
 from graphadv.scene import sparse_edges
 from graphadv.settings import Settings
 
@@ -36,6 +38,15 @@ class Problem:
     @property
     def graph_level(self) -> bool:
         return self.node_ptr is not None
+
+    @cached_property
+    def sparse(self) -> bool:
+        """Whether the features are mostly zero, as the one-hot ids that stand in for none are."""
+        return self.x is None or is_sparse(self.x)
+
+    def compact(self) -> Tensor | None:
+        """The features in the layout that is faster to multiply."""
+        return None if self.x is None else self.x.to_sparse_coo() if self.sparse else self.x.to_dense()
 
     def labelled(self, part: str) -> Tensor:
         ids = self.split[part]

@@ -29,8 +29,9 @@ def features(feed: Feed) -> Any:
     x, network = feed.problem.x, feed.network
     if not isinstance(network, BuiltIn):
         return x
-    x = network.node_ids() if x is None else x
-    return x.to_dense() if feed.settings.moves_features else network.compact(x)
+    if feed.settings.moves_features:
+        return (network.node_ids() if x is None else x).to_dense()
+    return network.node_ids() if x is None else feed.problem.compact()
 
 
 class FullBatch(Feed):

@@ -91,12 +91,6 @@ class BuiltIn(Network):
         mean = members.incoming.ptr.diff().clamp(min=1).to(self.dtype).reciprocal()
         return replace(scene, pooling=(members, torch.stack([mean, torch.full_like(mean, 1 / 32)], 1)[:, :, None]))
 
-    def compact(self, x: Tensor | None) -> Tensor | None:
-        """Features that will be read many times, in the layout that is faster to multiply."""
-        if x is None or self.plan.categories:
-            return x
-        return x.to_sparse_coo() if is_sparse(x) else x.to_dense()
-
     def node_ids(self) -> Tensor:
         """The features of nodes that have none: a sparse identity matrix."""
         ids = torch.arange(self.plan.features, device=self.center.device)

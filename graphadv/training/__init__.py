@@ -13,7 +13,7 @@ from graphadv import ranks
 from graphadv.data.problem import read
 from graphadv.result import Result
 from graphadv.settings import Settings
-from graphadv.training.checkpoint import recipe_of
+from graphadv.training.checkpoint import Checkpoint
 from graphadv.training.defaults import resolve
 from graphadv.training.loop import Run
 from graphadv.training.setup import make_feed, make_network
@@ -39,9 +39,9 @@ def prepare(data: Any, split: Any, given: Settings) -> Run:
     device = _device(given.device)
     world = ranks.join(device)
     problem = read(data, split, given)
-    recipe = recipe_of(given.checkpoint, world)
-    used = resolve(given, problem, device, world, recipe)
-    return Run(make_feed(problem, make_network(problem, used, recipe), used, world))
+    checkpoint = Checkpoint(given.checkpoint, world)
+    used = resolve(given, problem, device, world, checkpoint.recipe)
+    return Run(make_feed(problem, make_network(problem, used, checkpoint.recipe), used, world), checkpoint)
 
 
 def _device(given: Any) -> torch.device:

@@ -19,36 +19,18 @@ _FREE_TO_CHANGE = ("progress", "callback", "checkpoint")
 _WRITING_SHARE = 0.05  # of the run's time; epochs that are quicker than that are not all written
 
 
-def recipe_of(path: Any, ranks: Ranks) -> dict[str, Any]:
-    """A run that is resumed keeps the defaults that it began with."""
-    found = _stored(path, ranks)
-    return RECIPE if found is None else found["recipe"]
-
-
-def _stored(path: Any, ranks: Ranks) -> Any:
-    """The run in the file, or None. One rank reads it, and every rank has to raise its refusal."""
-
-    def read() -> Any:
-        try:
-            return storage.read(path, "checkpoint") if Path(path).exists() else None
-        except (ValueError, OSError) as error:
-            return ValueError(str(error))
-
-    found = None if path is None else ranks.first(read)
-    if isinstance(found, ValueError):
-        raise found
-    return found
-
-
 class Checkpoint:
-    def __init__(self, run: "Run") -> None:
-        self.run, self.due, self.recipe = run, 0.0, RECIPE
-        self.path = None if run.settings.checkpoint is None else Path(run.settings.checkpoint)
-        self.identity = {} if self.path is None else _identity(run)
+    def __init__(self, path: Any, ranks: Ranks) -> None:
+        self.path, self.due = None if path is None else Path(path), 0.0
+        self.found = None if path is None else _stored(path, ranks)
+        self.recipe = RECIPE if self.found is None else self.found["recipe"]  # a run keeps its first defaults
+        self.identity: dict[str, Any] = {}
 
-    def resume(self) -> None:
-        run = self.run
-        if (found := _stored(self.path, run.ranks)) is None:
+    def resume(self, run: "Run") -> None:
+        found, self.found = self.found, None
+        if self.path is not None:
+            self.identity = _identity(run)
+        if found is None:
             return
         for name, value in self.identity.items():
             if (stored := found["identity"].get(name, value)) != value:
@@ -58,10 +40,10 @@ class Checkpoint:
         run.optimizer.load_state_dict(found["optimizer"])
         values, run.average.updates = found["average"]
         run.average.values = [value.to(run.feed.device) for value in values]
-        run.history, run.best, self.recipe = found["history"], found["best"], found["recipe"]
+        run.history, run.best = found["history"], found["best"]
 
-    def save(self, last: bool) -> None:
-        run, start = self.run, time.monotonic()
+    def save(self, run: "Run", last: bool) -> None:
+        start = time.monotonic()
         if self.path is None or run.ranks.rank > 0 or (start < self.due and not last):
             return
         content: dict[str, Any] = {
@@ -75,6 +57,21 @@ class Checkpoint:
         }
         storage.write(self.path, "checkpoint", content)
         self.due = start + (time.monotonic() - start) / _WRITING_SHARE
+
+
+def _stored(path: Any, ranks: Ranks) -> Any:
+    """The run in the file, or None. One rank reads it, and every rank has to raise its refusal."""
+
+    def read() -> Any:
+        try:
+            return storage.read(path, "checkpoint") if Path(path).exists() else None
+        except (ValueError, OSError) as error:
+            return ValueError(str(error))
+
+    found = ranks.first(read)
+    if isinstance(found, ValueError):
+        raise found
+    return found
 
 
 def _identity(run: "Run") -> dict[str, Any]:

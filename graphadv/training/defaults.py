@@ -8,7 +8,6 @@ from torch import Tensor
 
 from graphadv.data.checks import check_finite
 from graphadv.data.problem import Problem
-from graphadv.models.builtin import is_sparse
 from graphadv.ranks import Ranks
 from graphadv.settings import Settings
 from graphadv.training.footprint import choose_batch_size
@@ -60,7 +59,7 @@ def resolve(given: Settings, problem: Problem, device: torch.device, ranks: Rank
         defaults |= recipe["settings"] | {"lam": min(defaults["lam"], recipe["most_lam"])}
         if problem.x is None:
             defaults["standardise"] = False
-        elif not is_sparse(problem.x):
+        elif not problem.sparse:
             defaults |= recipe["if_dense"]
         if given.batch_norm:  # its running statistics are those of the latest weights
             defaults["average"] = 0.0

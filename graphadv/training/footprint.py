@@ -11,7 +11,6 @@ from torch import Tensor
 from graphadv.adversary.all_pairs import check_all_pairs
 from graphadv.data.problem import Problem
 from graphadv.memory import available_bytes, gib
-from graphadv.models.builtin import is_sparse
 from graphadv.models.gate import SKETCH
 from graphadv.models.gpr import HOPS
 from graphadv.ranks import Ranks
@@ -36,7 +35,7 @@ class Size:
     def of(cls, problem: Problem, settings: Settings) -> "Size":
         x, edges = problem.x, problem.edge_index.shape[1] * (2 if settings.undirected else 1)
         features = settings.hidden * 4 if x is None else x.shape[1]  # an embedding, with Adam's state
-        if x is not None and isinstance(settings.model, str) and not settings.moves_features and is_sparse(x):
+        if x is not None and isinstance(settings.model, str) and not settings.moves_features and problem.sparse:
             filled = x.count_nonzero() if x.layout == torch.strided else x._nnz()
             features = math.ceil(12 * int(filled) / max(len(x), 1))
         outputs = problem.task.outputs if problem.task and settings.loss != "contrastive" else settings.hidden

@@ -23,7 +23,8 @@ from graphadv_kernels.runtime.noise import noise_key
 
 
 class Run:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
         self.feed, self.network, self.settings, self.ranks = (feed, feed.network, feed.settings, feed.ranks)
         assert self.settings.epochs is not None and self.settings.warmup is not None
         self.epochs, self.warmup = self.settings.epochs, self.settings.warmup
@@ -41,14 +42,14 @@ class Run:
         self.best: dict[str, Any] | None = None
 
     def train(self) -> Result:
-        checkpoint, interrupted = Checkpoint(self), False
-        checkpoint.resume()
+        self.checkpoint.resume(self)
+        interrupted = False
         quiet = not self.settings.progress or self.ranks.rank > 0
         with tqdm(total=self.epochs, initial=len(self.history), unit="epoch", disable=quiet) as bar:
             try:
                 for epoch in range(len(self.history), self.epochs):
                     record = self.epoch(epoch)
-                    checkpoint.save(last=epoch == self.epochs - 1)
+                    self.checkpoint.save(self, last=epoch == self.epochs - 1)
                     bar.set_postfix({k: f"{v:.4f}" for k, v in record.items() if k != "epoch"}, refresh=False)
                     bar.update()
                     if self.settings.callback is not None and self.ranks.rank == 0:

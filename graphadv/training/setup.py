@@ -12,7 +12,7 @@ from graphadv.feeds.full import FullBatch
 from graphadv.feeds.graphs import GraphBatches
 from graphadv.feeds.sampled import Neighbourhoods, UsersLoader
 from graphadv.models import Blueprint, BuiltIn, build
-from graphadv.models.builtin import DEGREE_CLASSES, is_sparse
+from graphadv.models.builtin import DEGREE_CLASSES
 from graphadv.models.gpr import GPR
 from graphadv.models.hosted import Hosted
 from graphadv.models.network import Network
@@ -54,7 +54,7 @@ def make_network(problem: Problem, settings: Settings, recipe: dict[str, Any]) -
         layers=settings.layers,
         dropout=settings.dropout,
         batch_norm=bool(settings.batch_norm),
-        input_dropout=not graphs and (x is None or is_sparse(x) or contrastive),
+        input_dropout=not graphs and (problem.sparse or contrastive),
         votes=classifies_nodes(problem, settings),
         undirected=settings.undirected,
         featureless=x is None,
@@ -70,10 +70,12 @@ def make_network(problem: Problem, settings: Settings, recipe: dict[str, Any]) -
     )
     network = build(plan).to(settings.device, dtype_of(problem))
     network.backend = settings.backend
-    if isinstance(network, GPR) and network.gate is not None:
-        network.gate.fit(_sample_features(problem, settings))
-    if isinstance(network, GPR) and network.standardiser is not None:
-        network.standardiser.fit(_sample_features(problem, settings), centered=not plan.input_dropout)
+    if isinstance(network, GPR) and (network.gate or network.standardiser):
+        sample = _sample_features(problem, settings)
+        if network.gate is not None:
+            network.gate.fit(sample)
+        if network.standardiser is not None:
+            network.standardiser.fit(sample, centered=not problem.sparse)
     if settings.task == "regression" and problem.y is not None:
         y = problem.y[problem.labelled("train")]
         center = y.nanmean(0).nan_to_num()
