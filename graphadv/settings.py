@@ -160,10 +160,13 @@ class Settings(AdversarySettings):
     hidden: Any = setting(None, "by default 64 for nodes and 32 for graphs", _whole(1), NONE)
     layers: int | None = setting(None, "by default 2 for nodes and 4 for graphs", _whole(1), NONE)
     dropout: float | None = setting(
-        None, "by default 0.5 for nodes, or about 0.3 with GPR, and 0 for graphs", BELOW_ONE, NONE
+        None, "by default 0.5 for nodes, or from 0.3 with GPR, and 0 for graphs", BELOW_ONE, NONE
     )
     own_loss: float | None = setting(
-        None, "the share of the task's loss that GPR takes before its hops; by default 0.4", BELOW_ONE, NONE
+        None, "the share of the task's loss that GPR takes before its hops; by default 0.4 or 0.5", BELOW_ONE, NONE
+    )
+    distil: float | None = setting(
+        None, "how much GPR's MLP learns the clean prediction, in units of λ; by default up to 1", NOT_NEGATIVE, NONE
     )
     size_prior: bool | None = setting(
         None, "add what degrees and the features' mass say of a node's class; by default with GPR", FLAG, NONE
@@ -179,6 +182,7 @@ class Settings(AdversarySettings):
     warmup: int | None = setting(
         None, "plain epochs before the adversary starts; by default a quarter", _whole(0), NONE
     )
+    ramp: bool | None = setting(None, "raise λ gradually after the warm-up; by default with GPR", FLAG, NONE)
     optimizer: Any = setting(
         "Adam", "a name in torch.optim, or a function of (parameters, lr=, weight_decay=)", TEXT, CALLABLE
     )

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-VERSION = 2
+VERSION = 3
 
 
 def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
@@ -66,9 +66,8 @@ def read(path: str | os.PathLike[str], kind: str) -> Any:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
                 header = json.loads(arrays["header"].tobytes())
                 found, version = header["kind"], header["version"]
-                if found == kind and version in (1, VERSION):
-                    content = decode(header["content"])
-                    return _from_version_1(content, kind) if version == 1 else content
+                if found == kind and version in range(1, VERSION + 1):
+                    return _migrated(decode(header["content"]), kind, version)
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError, OSError, NotImplementedError) as error:
             raise ValueError(f"{path} is damaged, or is not a graphadv {kind}: {error}") from None
     if found != kind:
@@ -76,10 +75,13 @@ def read(path: str | os.PathLike[str], kind: str) -> Any:
     raise ValueError(f"{path} has format version {version}; this graphadv reads versions 1 to {VERSION}")
 
 
-def _from_version_1(content: dict[str, Any], kind: str) -> dict[str, Any]:
-    """Its runs had none of these parts, and other defaults for GPR."""
-    off = {"own_loss": 0.0, "size_prior": False, "standardise": False, "average": 0.0}
-    if kind == "result":
-        return content | {"settings": content["settings"] | off}
-    recipe = {"model": "gated", "most_lam": 1.0, "settings": {}, "if_dense": {}, "blueprint": {}}
-    return content | {"identity": content["identity"] | off, "recipe": recipe, "average": ([], 0)}
+def _migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
+    settings = content["settings" if kind == "result" else "identity"] if version < VERSION else {}
+    if version < 2:
+        settings |= {"own_loss": 0.0, "size_prior": False, "standardise": False, "average": 0.0}
+        if kind == "checkpoint":
+            recipe = {"model": "gated", "most_lam": 1.0, "settings": {}, "if_dense": {}, "blueprint": {}}
+            content |= {"recipe": recipe, "average": ([], 0)}
+    if version < 3:
+        settings |= {"distil": 0.0, "ramp": False}
+    return content

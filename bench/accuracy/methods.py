@@ -25,6 +25,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "every pair": {"candidates": "all"},
     "gated": {"model": "gated"},
     "no own loss": {"own_loss": 0},
+    "no distilling": {"distil": 0},
+    "no ramp": {"ramp": False},
     "no average": {"average": 0},
     "GCN, sampled pairs": {"model": "gcn"},
     "contrastive, adversarial view": {"loss": "contrastive"},

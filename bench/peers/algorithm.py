@@ -31,13 +31,14 @@ class StockTrainer:
         lr: float = 0.01,
         weight_decay: float = 0.0,
         own_loss: float = 0.0,
+        distil: float = 0.0,
         average: float = 0.0,
     ) -> None:
         self.model: Any = model
         self.steps, self.eps, self.candidates, self.lam = steps, eps, candidates, lam
         self.temperature, self.bf16 = temperature, bf16
         self.optimizer = torch.optim.Adam(model.parameters(), lr, weight_decay=weight_decay, fused=True)
-        self.own_loss, self.average = own_loss, average
+        self.own_loss, self.distil, self.average = own_loss, distil, average
         self.teacher: Any = copy.deepcopy(model) if average else model
         self.clean: tuple[Any, Tensor] | None = None
         self.pairs: tuple[Tensor, Tensor, int] | None = None
@@ -85,8 +86,8 @@ class StockTrainer:
         self.teacher.requires_grad_(True)
         return edge_index, weight.index_select(0, pair)
 
-    def update(self, data: Any, rows: Any, adversarial: bool, *extra: Tensor) -> None:
-        if adversarial:
+    def update(self, data: Any, rows: Any, strength: float, *extra: Tensor) -> None:
+        if strength:
             encoded, logits = self.clean or self.predict(data, *extra)
             target = (logits / self.temperature).softmax(1)
             perturbed = self.attack(data, encoded, target, *extra)
@@ -97,16 +98,19 @@ class StockTrainer:
             loss = F.cross_entropy(self.model(encoded, data.edge_index, None, *extra)[rows].float(), data.y[rows])
             if self.own_loss:
                 loss = loss.lerp(F.cross_entropy(encoded[1][rows], data.y[rows]), self.own_loss)
-            if adversarial:
-                loss = loss + self.lam * F.cross_entropy(self.model(encoded, *perturbed, *extra).float(), target)
+            if strength:
+                distance = F.cross_entropy(self.model(encoded, *perturbed, *extra).float(), target)
+                if self.distil:
+                    distance = distance + self.distil * F.cross_entropy(encoded[1], target)
+                loss = loss + self.lam * strength * distance
         loss.backward()
         self.optimizer.step()
         if self.average:
             for kept, latest in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
                 kept.data.lerp_(latest.data, 1 - self.average)
 
-    def epoch(self, data: Any, adversarial: bool = True) -> float:
+    def epoch(self, data: Any, strength: float = 1.0) -> float:
         """A full-batch update, then validation."""
-        self.update(data, data.train_mask, adversarial and self.lam > 0)
+        self.update(data, data.train_mask, strength * (self.lam > 0))
         self.clean = self.predict(data)
         return float((self.clean[1].argmax(1) == data.y)[data.val_mask].float().mean())

@@ -30,7 +30,9 @@ def recipe() -> dict[str, Any]:
 
 
 def started(data: Any, split: Any = None, **settings: Any) -> Run:
-    return prepare(data, split, Settings.of({"warmup": 0, "epochs": 10**6, "progress": False} | settings))
+    return prepare(
+        data, split, Settings.of({"warmup": 0, "ramp": False, "epochs": 10**6, "progress": False} | settings)
+    )
 
 
 def epochs_of(run: Run) -> Job:
@@ -143,7 +145,7 @@ def _default_run(name: str, device: str) -> Row:
         assert_same([peer(peer.encode(data.x), data.edge_index)], [result.model(data.x, data.edge_index)], 1e-3)
 
     def theirs() -> None:
-        same = {name: used[name] for name in ("eps", "lam", "weight_decay", "own_loss", "average")}
+        same = {name: used[name] for name in ("eps", "lam", "weight_decay", "own_loss", "distil", "average")}
         trainer = StockTrainer(peer, used["steps"] or 1, candidates=True, **same)
         for epoch in range(used["epochs"]):
             trainer.epoch(data, epoch >= used["warmup"])
@@ -164,7 +166,7 @@ def _molecule_epoch(device: str) -> Row:
 
     def theirs() -> None:
         for batch in training:
-            peer.update(batch.to(device), slice(None), True, batch.batch)
+            peer.update(batch.to(device), slice(None), 1.0, batch.batch)
         for batch in validation:
             peer.predict(batch, batch.batch)
 

@@ -89,10 +89,10 @@ class Adversary:
         scene: Scene,
         task_loss: Callable[[Tensor], Tensor],
         clean: Prediction | None = None,
-        warming_up: bool = False,
+        strength: float = 1.0,
     ) -> Iterator[Tensor]:
-        """The objective, in parts. The caller runs each part's backward pass before the next."""
-        if warming_up or self.settings.lam == 0:
+        """The objective with λ · `strength`, in parts. The caller runs each part's backward pass before the next."""
+        if (lam := self.settings.lam * strength) == 0:
             yield self._supervised(scene, task_loss)
         elif self.settings.attack == "flag":
             yield from self._flag(scene, task_loss)
@@ -101,11 +101,11 @@ class Adversary:
             scene = self.network.encoded(scene)
             out = self.network.run(scene)
             loss = self.network.supervised(task_loss, out, scene.encoded)
-            yield loss + self.settings.lam * self.consistency(attack, scene, out)
+            yield loss + lam * self.consistency(attack, scene, out)
 
-    def passes(self, warming_up: bool = False) -> int:
+    def passes(self, strength: float = 1.0) -> int:
         """How many parts `losses` yields."""
-        flag = self.settings.attack == "flag" and self.settings.lam and not warming_up
+        flag = self.settings.attack == "flag" and self.settings.lam and strength
         return self.settings.inner_steps if flag else 1
 
     def attack(self, scene: Scene, clean: Prediction | None = None) -> Attack:
@@ -128,7 +128,7 @@ class Adversary:
                 distance = Distance(out if attached else out.detach(), settings, backend, key)
             if settings.loss == "contrastive":  # each view has its own dropout
                 scene = replace(scene, encoded=None)
-            return distance(self.network.run(perturbed(scene, parts)))
+            return self.network.consistent(distance, self.network.run(perturbed(scene, parts)), scene.encoded)
 
     def maximise(self, scene: Scene, objective: Callable[[Tensor], Tensor], key: int) -> list[Perturbation]:
         """A random start, then K projected steps up the gradient of `objective(output)`."""

@@ -39,6 +39,7 @@ class Blueprint:
     edge_categories: list[int] | None = None
     probe: int = 0  # outputs of a linear probe on top of contrastive embeddings
     own_loss: float = 0.0  # the share of the task's loss that GPR takes before its hops
+    distil: float = 0.0  # the weight of a consistency loss there, beside 1 after them
     size_prior: bool = False
     standardise: bool = False
 

@@ -67,7 +67,8 @@ class GPR(BuiltIn):
         own = linear(x, layers[-1][0], layers[-1][1], backend)
         passed = self._votes(own, rate * self.plan.vote_dropout) if self.plan.votes else own
         mass = None if self.prior is None else feature_mass(scene.x, scene.clean)
-        return Encoded(passed, own if self.plan.own_loss and own.requires_grad else None, sketch, mass)
+        scored = (self.plan.own_loss or self.plan.distil) and own.requires_grad
+        return Encoded(passed, own if scored else None, sketch, mass)
 
     def _votes(self, logits: Tensor, dropout: float) -> Tensor:
         size = self.plan.vote_size * (2 + 2 * math.log(logits.shape[1]))
@@ -84,3 +85,8 @@ class GPR(BuiltIn):
         """Through the hops, a poisoned edge teaches a neighbour the wrong label. The MLP's own loss sees no edge."""
         loss = task_loss(out)
         return loss if encoded.own is None else loss.lerp(task_loss(encoded.own), self.plan.own_loss)
+
+    def consistent(self, distance: Callable[[Tensor], Tensor], out: Tensor, encoded: Any) -> Tensor:
+        """The MLP learns the target too, as if every edge were cut. A new node's own vote is better for it."""
+        loss = distance(out)
+        return loss if encoded.own is None or not self.plan.distil else loss + self.plan.distil * distance(encoded.own)

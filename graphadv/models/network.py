@@ -102,6 +102,10 @@ class Network(nn.Module):
         """The task's loss for a pass that went through `encoded` to `out`."""
         return task_loss(out)
 
+    def consistent(self, distance: Callable[[Tensor], Tensor], out: Tensor, encoded: Any) -> Tensor:
+        """The consistency loss for a perturbed pass that gave `out`. `encoded` is of the clean features."""
+        return distance(out)
+
     def output(self, out: Tensor) -> Tensor:
         """What the caller gets, from what the losses see."""
         return out if self.probe is None else self.probe(out)

@@ -16,21 +16,23 @@ from graphadv_kernels.runtime.backends import resolve_backend
 
 _FOR_NODES = {"hidden": 64, "layers": 2, "dropout": 0.5, "batch_norm": False, "epochs": 200, "schedule": "constant"}
 _FOR_GRAPHS = {"hidden": 32, "layers": 4, "dropout": 0.0, "batch_norm": True, "epochs": 60, "schedule": "cosine"}
-_FOR_ALL = {"eps": 0.5, "own_loss": 0.0, "size_prior": False, "standardise": False, "average": 0.0}
+_OFF = {"own_loss": 0.0, "distil": 0.0, "size_prior": False, "standardise": False, "average": 0.0, "ramp": False}
 # For the classes of nodes. A checkpoint keeps a copy, and its run goes on with that.
 RECIPE: dict[str, Any] = {
     "model": "gpr",
     "most_lam": 0.6,
     "settings": {
         "eps": 0.9,
-        "dropout": 0.35,
-        "own_loss": 0.4,
+        "dropout": 0.5,
+        "own_loss": 0.5,
+        "distil": 1.0,
+        "ramp": True,
         "size_prior": True,
         "standardise": True,
         "average": 0.95,
     },
-    # Dense features get no dropout, so against a wide adversary the MLP just learns the nodes by heart.
-    "if_dense": {"eps": 0.5},
+    # Dense features get no dropout, so an MLP that is pressed as hard just learns the nodes by heart.
+    "if_dense": {"eps": 0.5, "dropout": 0.35, "own_loss": 0.4, "distil": 0.0},
     "blueprint": {"vote_size": 4.0, "vote_dropout": 0.25},
 }
 _GPR = ("gpr", "gated")
@@ -52,11 +54,12 @@ def resolve(given: Settings, problem: Problem, device: torch.device, ranks: Rank
     if problem.task is not None:
         defaults |= {"task": problem.task.kind, "metric": problem.task.metric}
     model = _default_model(given, problem, recipe["model"]) if given.model == "auto" else given.model
-    defaults |= _FOR_ALL
+    defaults |= _OFF | {"eps": 0.5}
     if model in _GPR and not problem.graph_level:
         defaults["dropout"] = 0.3  # with more, a node leans on its neighbours, whom an attacker picks
     if model in _GPR and classifies_nodes(problem, given):
         defaults |= recipe["settings"] | {"lam": min(defaults["lam"], recipe["most_lam"])}
+        defaults["distil"] *= min(labels / enough, 1.0)
         if problem.x is None:
             defaults["standardise"] = False
         elif not problem.sparse:
@@ -89,7 +92,7 @@ def _default_model(given: Settings, problem: Problem, for_classes: str) -> str:
 def _check(settings: Settings, problem: Problem, ranks: Ranks) -> None:
     if settings.model == "gated" and (problem.x is None or problem.graph_level):
         raise ValueError("model='gated' is for one graph whose nodes have features x; use model='gpr'")
-    for name in ("own_loss", "size_prior", "standardise"):
+    for name in ("own_loss", "distil", "size_prior", "standardise"):
         if getattr(settings, name) and not (settings.model in _GPR and classifies_nodes(problem, settings)):
             raise ValueError(f"{name} is for model='gpr' or 'gated', trained on one class for each node")
     if settings.standardise and problem.x is None:

@@ -67,7 +67,7 @@ class Run:
             for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
                 group["lr"] = rate * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
         batches = self.feed.batches(self._seed(epoch))
-        losses = [self.update(batch, warming_up=epoch < self.warmup) for batch in batches]
+        losses = [self.update(batch, self._strength(epoch)) for batch in batches]
         if not losses:
             raise ValueError(f"loader gave no batch in epoch {epoch}; it must be iterable again and again")
         loss = float(self.ranks.total(torch.stack(losses).mean())) / self.ranks.size
@@ -80,16 +80,16 @@ class Run:
         self._keep(record)
         return record
 
-    def update(self, batch: Batch, warming_up: bool) -> Tensor:
+    def update(self, batch: Batch, strength: float) -> Tensor:
         """θ ← Optimizer(∇ [ℓ(F(G), y) + λ · ℓ(F(G), F(G′))]), with G′ from the adversary."""
         self.adversary.settings = self.settings if batch.eps is None else replace(self.settings, eps=batch.eps)
         task_loss, share = self.scorer.loss_of(batch)
 
         def gradients() -> Tensor:
             self.optimizer.zero_grad()
-            parts = self.adversary.losses(batch.scene, task_loss, batch.clean, warming_up)
+            parts = self.adversary.losses(batch.scene, task_loss, batch.clean, strength)
             total = torch.zeros((), device=self.feed.device)
-            for _ in range(self.adversary.passes(warming_up)):
+            for _ in range(self.adversary.passes(strength)):
                 with self.feed.mixed():
                     loss = self.synchronised(lambda: next(parts) * share)
                 loss.backward()
@@ -99,6 +99,14 @@ class Run:
         loss: Any = self.optimizer.step(gradients)  # type: ignore[arg-type]
         self.average.update()
         return loss
+
+    def _strength(self, epoch: int) -> float:
+        """The share of λ. A model that is still unsure would meet all of it by naming one class everywhere."""
+        if epoch < self.warmup:
+            return 0.0
+        if self.settings.ramp and epoch < self.settled:
+            return ((epoch + 1 - self.warmup) / (self.settled - self.warmup)) ** 2
+        return 1.0
 
     def _seed(self, epoch: int) -> torch.Generator:
         """An epoch's noise depends on the seed, the epoch and the rank alone, so runs can resume."""

@@ -64,6 +64,7 @@ def make_network(problem: Problem, settings: Settings, recipe: dict[str, Any]) -
         edge_categories=bonds,
         probe=outputs if contrastive else 0,
         own_loss=settings.own_loss or 0.0,
+        distil=settings.distil or 0.0,
         size_prior=bool(settings.size_prior),
         standardise=bool(settings.standardise),
         **recipe["blueprint"],

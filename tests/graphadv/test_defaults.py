@@ -1,12 +1,15 @@
 """The parts of the default recipe for the classes of nodes."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch_geometric.utils import degree, scatter, to_undirected
 
+import graphadv
 from graphadv.data.synthetic import planted_graph
 from graphadv.training.average import Average
 from tests.helpers import assert_close, changed, train
@@ -34,7 +37,7 @@ def test_the_average_is_what_is_validated_and_returned(batch_size):
     result = train(DATA, model=module, average=0.9, **settings)
     assert [record["loss"] for record in result.history] == [record["loss"] for record in last.history]
     assert result.history[-1]["valid_loss"] != last.history[-1]["valid_loss"]
-    loss = torch.nn.functional.cross_entropy(module(DATA.x, DATA.edge_index)[DATA.val_mask], DATA.y[DATA.val_mask])
+    loss = F.cross_entropy(module(DATA.x, DATA.edge_index)[DATA.val_mask], DATA.y[DATA.val_mask])
     assert loss.item() == pytest.approx(result.history[result.best_epoch]["valid_loss"])
 
 
@@ -104,12 +107,36 @@ def test_weak_features_with_many_classes():
     assert train(data, epochs=None).metrics["test"] > 0.95
 
 
+def test_a_model_that_learns_slowly_does_not_collapse_when_the_adversary_starts():
+    data = planted_graph(4000, 14, features=600, classes=20, signal=0.12, homophily=0.65)
+    assert train(changed(data, x=lambda x: (x > 1.7).float()), epochs=None).metrics["test"] > 0.93
+
+
+@pytest.mark.parametrize(("ramp", "expected"), [(True, [1 / 9, 4 / 9]), (False, [1, 1])])
+def test_lam_is_whole_before_the_first_epoch_that_is_preferred(ramp, expected, monkeypatch):
+    seen = []
+    losses = graphadv.Adversary.losses
+    monkeypatch.setattr(graphadv.Adversary, "losses", lambda *given: (seen.append(given[-1]), losses(*given))[1])
+    assert train(DATA, epochs=11, warmup=2, ramp=ramp).best_epoch >= 5
+    assert seen == pytest.approx([0, 0, *expected, *[1] * 7])
+
+
+def test_distilling_adds_the_mlps_distance_from_the_clean_prediction():
+    plain = train(DATA, dropout=0.0, distil=0).model
+    distilled, inputs = copy.deepcopy(plain).requires_grad_(), (DATA.x, DATA.edge_index)
+    distilled.plan = replace(plain.plan, distil=2.0)
+    without, added = (graphadv.Adversary(model, lam=0.5, temperature=1)(*inputs) for model in (plain, distilled))
+    own = plain.layers[1](plain.layers[0]((DATA.x - plain.standardiser.center) * plain.standardiser.scale).relu())
+    assert_close(added - without, F.kl_div(own.log_softmax(1), plain(*inputs).softmax(1), reduction="batchmean"))
+
+
 @pytest.mark.parametrize(
     ("data", "settings", "message"),
     [
         (DATA, {"model": "gcn", "own_loss": 0.5}, "own_loss is for model='gpr'"),
         (changed(DATA, y=DATA.x[:, 0]), {"size_prior": True}, "size_prior is for .* one class for each node"),
         (changed(DATA, x=None), {"model": "gpr", "standardise": True}, "standardise needs features"),
+        (DATA, {"model": "sage", "distil": 1}, "distil is for model='gpr'"),
         (DATA, {"average": 1}, "average must be"),
     ],
 )
