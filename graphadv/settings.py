@@ -182,7 +182,9 @@ class Settings(AdversarySettings):
     warmup: int | None = setting(
         None, "plain epochs before the adversary starts; by default a quarter", _whole(0), NONE
     )
-    ramp: bool | None = setting(None, "raise λ gradually after the warm-up; by default with GPR", FLAG, NONE)
+    ramp: bool | None = setting(
+        None, "raise λ gradually after the warm-up; by default with GPR on mostly-zero features", FLAG, NONE
+    )
     optimizer: Any = setting(
         "Adam", "a name in torch.optim, or a function of (parameters, lr=, weight_decay=)", TEXT, CALLABLE
     )

@@ -84,4 +84,6 @@ def _migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any
             content |= {"recipe": recipe, "average": ([], 0)}
     if version < 3:
         settings |= {"distil": 0.0, "ramp": False}
+        if kind == "checkpoint":
+            content["recipe"]["if_many_labels"] = {}
     return content

@@ -126,8 +126,8 @@ class Adversary:
                 with torch.set_grad_enabled(attached and torch.is_grad_enabled()):
                     out = self.network.run(scene) if out is None else out
                 distance = Distance(out if attached else out.detach(), settings, backend, key)
-            if settings.loss == "contrastive":  # each view has its own dropout
-                scene = replace(scene, encoded=None)
+            # Each contrastive view has its own dropout.
+            scene = replace(scene, encoded=None) if settings.loss == "contrastive" else self.network.encoded(scene)
             return self.network.consistent(distance, self.network.run(perturbed(scene, parts)), scene.encoded)
 
     def maximise(self, scene: Scene, objective: Callable[[Tensor], Tensor], key: int) -> list[Perturbation]:

@@ -89,4 +89,5 @@ class GPR(BuiltIn):
     def consistent(self, distance: Callable[[Tensor], Tensor], out: Tensor, encoded: Any) -> Tensor:
         """The MLP learns the target too, as if every edge were cut. A new node's own vote is better for it."""
         loss = distance(out)
-        return loss if encoded.own is None or not self.plan.distil else loss + self.plan.distil * distance(encoded.own)
+        own = encoded.own if self.plan.distil and encoded is not None else None
+        return loss if own is None else loss + self.plan.distil * distance(own)

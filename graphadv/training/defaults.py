@@ -32,10 +32,12 @@ RECIPE: dict[str, Any] = {
         "average": 0.95,
     },
     # Dense features get no dropout, so an MLP that is pressed as hard just learns the nodes by heart.
-    "if_dense": {"eps": 0.5, "dropout": 0.35, "own_loss": 0.4, "distil": 0.0},
+    "if_dense": {"eps": 0.5, "dropout": 0.35, "own_loss": 0.4, "distil": 0.0, "ramp": False},
+    "if_many_labels": {"dropout": 0.35},
     "blueprint": {"vote_size": 4.0, "vote_dropout": 0.25},
 }
 _GPR = ("gpr", "gated")
+_MANY_LABELS = 100  # for each class
 _BF16_FROM = 1 << 22  # nodes × hidden; below this, activations stay in the cache in any type
 _CANDIDATES_OF_A_NODE = 16
 
@@ -60,6 +62,8 @@ def resolve(given: Settings, problem: Problem, device: torch.device, ranks: Rank
     if model in _GPR and classifies_nodes(problem, given):
         defaults |= recipe["settings"] | {"lam": min(defaults["lam"], recipe["most_lam"])}
         defaults["distil"] *= min(labels / enough, 1.0)
+        if problem.task is not None and labels >= _MANY_LABELS * problem.task.outputs:
+            defaults |= recipe["if_many_labels"]
         if problem.x is None:
             defaults["standardise"] = False
         elif not problem.sparse:

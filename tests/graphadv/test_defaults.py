@@ -121,6 +121,21 @@ def test_lam_is_whole_before_the_first_epoch_that_is_preferred(ramp, expected, m
     assert seen == pytest.approx([0, 0, *expected, *[1] * 7])
 
 
+@pytest.mark.parametrize(
+    ("sparse", "labels", "expected"),
+    [
+        (True, 100, [0.5, 1, True]),
+        (True, 300, [0.35, 1, True]),
+        (True, 25, [0.5, 0.5, True]),
+        (False, 100, [0.35, 0, False]),
+    ],
+)
+def test_the_recipe_follows_the_features_and_the_number_of_labels(sparse, labels, expected):
+    data = changed(planted_graph(1000, classes=3), x=lambda x: x * (x > 1.5) if sparse else x)
+    used = train(data, split={"train": range(labels), "valid": [999]}, epochs=1).settings
+    assert [used[name] for name in ("dropout", "distil", "ramp")] == expected
+
+
 def test_distilling_adds_the_mlps_distance_from_the_clean_prediction():
     plain = train(DATA, dropout=0.0, distil=0).model
     distilled, inputs = copy.deepcopy(plain).requires_grad_(), (DATA.x, DATA.edge_index)

@@ -75,7 +75,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="allow_pickle=False"):
         graphadv.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", 3)
+        patch.setattr(storage, "VERSION", 99)
         result.save(path)
-    with pytest.raises(ValueError, match="format version 3"):
+    with pytest.raises(ValueError, match="format version 99"):
         graphadv.load(path)
