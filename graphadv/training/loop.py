@@ -28,7 +28,9 @@ class Run:
         self.feed, self.network, self.settings, self.ranks = (feed, feed.network, feed.settings, feed.ranks)
         assert self.settings.epochs is not None and self.settings.warmup is not None
         self.epochs, self.warmup = self.settings.epochs, self.settings.warmup
-        self.settled = self.warmup + (self.epochs - self.warmup) // 3 if self.settings.lam else 0
+        third = (self.epochs - self.warmup) // 3
+        self.ramp = third if self.settings.ramp else 0
+        self.settled = self.warmup + self.ramp + third if self.settings.lam else 0
         self.scorer = Scorer(feed)
         self.adversary = Adversary(self.network)
         self._rehearse()
@@ -104,9 +106,7 @@ class Run:
         """The share of λ. A model that is still unsure would meet all of it by naming one class everywhere."""
         if epoch < self.warmup:
             return 0.0
-        if self.settings.ramp and epoch < self.settled:
-            return ((epoch + 1 - self.warmup) / (self.settled - self.warmup)) ** 2
-        return 1.0
+        return min((epoch + 1 - self.warmup) / max(self.ramp, 1), 1.0) ** 2
 
     def _seed(self, epoch: int) -> torch.Generator:
         """An epoch's noise depends on the seed, the epoch and the rank alone, so runs can resume."""

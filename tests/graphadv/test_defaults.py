@@ -112,12 +112,13 @@ def test_a_model_that_learns_slowly_does_not_collapse_when_the_adversary_starts(
     assert train(changed(data, x=lambda x: (x > 1.7).float()), epochs=None).metrics["test"] > 0.93
 
 
-@pytest.mark.parametrize(("ramp", "expected"), [(True, [1 / 9, 4 / 9]), (False, [1, 1])])
-def test_lam_is_whole_before_the_first_epoch_that_is_preferred(ramp, expected, monkeypatch):
+@pytest.mark.parametrize(("ramp", "expected", "kept"), [(True, [1 / 9, 4 / 9], 8), (False, [1, 1], 5)])
+def test_the_kept_epoch_comes_after_a_third_at_the_whole_of_lam(ramp, expected, kept, monkeypatch):
     seen = []
+    monkeypatch.setattr("graphadv.training.scoring.Scorer.validate", lambda _: {"valid": 0.5, "valid_loss": 1.0})
     losses = graphadv.Adversary.losses
     monkeypatch.setattr(graphadv.Adversary, "losses", lambda *given: (seen.append(given[-1]), losses(*given))[1])
-    assert train(DATA, epochs=11, warmup=2, ramp=ramp).best_epoch >= 5
+    assert train(DATA, epochs=11, warmup=2, ramp=ramp).best_epoch == kept
     assert seen == pytest.approx([0, 0, *expected, *[1] * 7])
 
 
