@@ -19,6 +19,7 @@ SMALL = ["squirrel_filtered", "polblogs", "Cora", "CiteSeer", "PubMed"]
 LARGE = ["amazon_computers", "coauthor_physics", "github", "tolokers"]
 ATTACKED = ("none", "PRBCD 10%", "PRBCD 25%", "GRBCD 25%", "lure 25%")
 FOLDS = 8  # of the test set, which is eight tenths of the nodes
+RIVALS = ("GCN", "noise control", "MLP")  # their distance from the defaults is measured with more seeds
 RATES, META, NETTACK = (0.01, 0.02, 0.04), (0.05, 0.1, 0.15, 0.2, 0.25), (1.0, 2.0, 3.0, 4.0, 5.0)
 ROWS = [
     "clean",
@@ -69,11 +70,11 @@ def poisoned(method: str, options: Options, name: str, level: float, seed: int) 
 
 
 def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
-    """A tenth of the nodes is hidden in training and then attacked. Each seed takes other test nodes."""
+    """A tenth of the nodes is hidden in training and then attacked. The seeds take the parts in turn."""
     data = graph(name)
     test = data.test_mask.nonzero()[:, 0]
-    hidden = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(0))].tensor_split(FOLDS)[seed]
-    split = {"train": data.train_mask, "valid": data.val_mask, "test": hidden}
+    parts = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(0))].tensor_split(FOLDS)
+    split = {"train": data.train_mask, "valid": data.val_mask, "test": parts[seed % FOLDS]}
     model = trained(method, options, data, seed, split=split, inductive=True).model
     search = {"epochs": 40, "block_size": 60_000 if name == "pubmed" else 30_000}
     attack = partial(graphadv.evaluate, model, data, split=split, local_budget=True, attack_options=search, seed=seed)
@@ -122,7 +123,8 @@ def _adaptive_runs(runs: Runs) -> Any:
     def job(name: str, method: str, seed: int) -> Job:
         return adaptive, method, best[name, method], name, seed
 
-    return runs.grid(job, ["cora", "citeseer"], METHODS, FOLDS) | runs.grid(job, ["pubmed"], METHODS, 3)
+    found = runs.grid(job, ["cora", "citeseer"], METHODS, FOLDS) | runs.grid(job, ["pubmed"], METHODS, 3)
+    return found | runs.grid(job, ["cora", "citeseer"], ["defaults", *RIVALS], 3 * FOLDS)
 
 
 def prbcd(runs: Runs) -> list[Row]:
@@ -135,17 +137,18 @@ def prbcd(runs: Runs) -> list[Row]:
 
 
 def leads(runs: Runs) -> list[Row]:
-    """The defaults less a rival, on the same nodes and seed, in points ± the standard error."""
+    """The defaults less a rival, on the same nodes and seed, in points ± the standard error over the parts."""
     found = _adaptive_runs(runs)
 
     def lead(name: str, rival: str, case: str) -> str:
         each = [100 * (a[case] - b[case]) for a, b in zip(found[name, "defaults"], found[name, rival], strict=True)]
+        each = [statistics.mean(each[part::FOLDS]) for part in range(min(FOLDS, len(each)))]
         return f"{statistics.mean(each):+.1f} ±{statistics.stdev(each) / len(each) ** 0.5:.1f}"
 
     return [
         {"graph": name, "defaults over": rival} | {case: lead(name, rival, case) for case in ATTACKED}
         for name in CITATIONS
-        for rival in ("GCN", "noise control", "MLP")
+        for rival in RIVALS
     ]
 
 
