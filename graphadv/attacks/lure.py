@@ -22,7 +22,7 @@ def lure_flips(victim: Victim, budget: int, predict: Predict, labels: Tensor, sc
         # Rounds shrink, so that little is left on nodes that are half turned.
         if not (count := math.ceil(budget * (1 - (1 - done / _ROUNDS) ** 2)) - len(flips)):
             continue
-        out = predict(*victim.flipped(flips))
+        out = predict(*victim.added(flips))
         margin, lures = _margins(out[scored], y), _Lures(out)
         at = (margin >= 0).nonzero()[:, 0]
         at = at[margin[at].argsort()[: max(_PROBED * count, victim.nodes // 10)]]
@@ -35,7 +35,7 @@ def lure_flips(victim: Victim, budget: int, predict: Predict, labels: Tensor, sc
             ends = torch.stack([lures.draw(rivals[:, int(second)]), nodes])
             keys.append(victim.keys_of(ends))
             new = (ends[0] != ends[1]) & ~victim.find(keys[-1])[0] & ~torch.isin(keys[-1], flips)
-            left = _margins(predict(*victim.flipped(torch.cat([flips, keys[-1][new].unique()])))[nodes], y[at])
+            left = _margins(predict(*victim.added(torch.cat([flips, keys[-1][new].unique()])))[nodes], y[at])
             gains.append((1 - left / margin[at]).nan_to_num() * new)
         gain, best = torch.stack(gains).max(0)
         chosen = gain.argsort(descending=True)[: min(count, int((gain > 0).sum()))]

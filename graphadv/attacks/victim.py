@@ -41,7 +41,7 @@ class Victim:
 
     @cached_property
     def typical_weight(self) -> Tensor:
-        return self.weight.median()
+        return self.weight.median() if len(self.weight) else self.weight.new_ones(())
 
     def keys_of(self, ends: Tensor) -> Tensor:
         source, target = (ends.amin(0), ends.amax(0)) if self.symmetric else ends
@@ -74,6 +74,16 @@ class Victim:
 
     def flipped(self, flips: Tensor) -> tuple[Tensor, Tensor | None]:
         return self.inputs(self.ends_of(differing(self.keys, flips), both_ways=True))
+
+    def added(self, absent: Tensor) -> tuple[Tensor, Tensor | None]:
+        """`flipped`, for pairs that are all absent. It searches and sorts nothing."""
+        (edge_index, weight), new = self._unflipped, self.ends_of(absent, both_ways=True)
+        weight = None if weight is None else torch.cat([weight, self.typical_weight.expand(new.shape[1])])
+        return torch.cat([edge_index, new], 1), weight
+
+    @cached_property
+    def _unflipped(self) -> tuple[Tensor, Tensor | None]:
+        return self.flipped(self.keys[:0])
 
 
 def differing(first: Tensor, second: Tensor) -> Tensor:

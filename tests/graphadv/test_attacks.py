@@ -10,8 +10,11 @@ from torch_geometric.utils import coalesce, to_dense_adj
 
 import graphadv
 from graphadv.attacks import _Target
+from graphadv.attacks.blind import random_flips
+from graphadv.attacks.victim import Victim
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import ATTACKS
+from graphadv_kernels import Graph
 from tests.helpers import changed, train
 
 DATA = changed(planted_graph(150, features=7, classes=3), edge_index=coalesce)
@@ -52,6 +55,13 @@ def test_attacks_flip_whole_edges_within_the_budget(model, name, attack, monkeyp
         assert torch.equal(alike[differs], before[differs] > 0)
     if attack != "random":
         assert report.score(attack) < report.score()
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_adding_absent_pairs_is_flipping_them(name):
+    victim = Victim.of(Graph(GRAPHS[name].edge_index, 150), GRAPHS[name].edge_weight)
+    absent = random_flips(victim, 40)
+    assert torch.equal(matrix(*victim.added(absent)), matrix(*victim.flipped(absent)))
 
 
 def test_gradients_hurt_more_than_chance_and_the_caller_is_untouched(model):
