@@ -6,6 +6,7 @@ a tensor, `{"items": [[key, value], ...]}` for a dict and `{"tuple": [...]}` for
 """
 
 import json
+import math
 import os
 import uuid
 import zipfile
@@ -85,5 +86,5 @@ def _migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any
     if version < 3:
         settings |= {"distil": 0.0, "ramp": False}
         if kind == "checkpoint":
-            content["recipe"]["if_many_labels"] = {}
+            content["recipe"] |= {"if_many_labels": {}, "most_offset": math.inf}
     return content

@@ -17,10 +17,11 @@ from graphadv_kernels.runtime.backends import resolve_backend
 _FOR_NODES = {"hidden": 64, "layers": 2, "dropout": 0.5, "batch_norm": False, "epochs": 200, "schedule": "constant"}
 _FOR_GRAPHS = {"hidden": 32, "layers": 4, "dropout": 0.0, "batch_norm": True, "epochs": 60, "schedule": "cosine"}
 _OFF = {"own_loss": 0.0, "distil": 0.0, "size_prior": False, "standardise": False, "average": 0.0, "ramp": False}
-# For the classes of nodes. A checkpoint keeps a copy, and its run goes on with that.
+# Mostly for the classes of nodes. A checkpoint keeps a copy, and its run goes on with that.
 RECIPE: dict[str, Any] = {
     "model": "gpr",
     "most_lam": 0.6,
+    "most_offset": 16.0,  # for bf16, whatever the model
     "settings": {
         "eps": 0.9,
         "dropout": 0.5,
@@ -37,6 +38,7 @@ RECIPE: dict[str, Any] = {
     "blueprint": {"vote_size": 4.0, "vote_dropout": 0.25},
 }
 _GPR = ("gpr", "gated")
+_ROWS = 512  # that the offset is measured on
 _MANY_LABELS = 100  # for each class
 _BF16_FROM = 1 << 22  # nodes × hidden; below this, activations stay in the cache in any type
 _CANDIDATES_OF_A_NODE = 16
@@ -74,7 +76,7 @@ def resolve(given: Settings, problem: Problem, device: torch.device, ranks: Rank
     resolve_backend(given.backend, device)
     settings = replace(given, **chosen, model=model, device=device)
     _check(settings, problem, ranks)
-    settings = replace(settings, precision=_precision(settings, problem))
+    settings = replace(settings, precision=_precision(settings, problem, recipe["most_offset"]))
     return replace(settings, batch_size=choose_batch_size(problem, settings, ranks))
 
 
@@ -118,7 +120,7 @@ def _check(settings: Settings, problem: Problem, ranks: Ranks) -> None:
         Graph(problem.edge_index, problem.nodes)  # names a bad id before it is used as an index
 
 
-def _precision(settings: Settings, problem: Problem) -> str:
+def _precision(settings: Settings, problem: Problem, most_offset: float) -> str:
     device, double = settings.device, dtype_of(problem) == torch.float64
     if settings.precision == "bf16" and double:
         raise ValueError("precision='bf16' does not apply to fp64 features")
@@ -132,7 +134,16 @@ def _precision(settings: Settings, problem: Problem) -> str:
     # Against an unsharpened target, the whole signal is the perturbation's effect, which rounding hides.
     sharpened = settings.temperature < 1 and settings.task != "regression" and settings.loss != "contrastive"
     fine = sharpened or settings.lam == 0
-    return "bf16" if native and large and fine and not double and isinstance(settings.model, str) else "full"
+    suited = native and large and fine and not double and isinstance(settings.model, str)
+    return "bf16" if suited and _offset(problem) <= most_offset else "full"
+
+
+def _offset(problem: Problem) -> float:
+    """How many of its standard deviations a column lies from zero, at most. bf16 would round them away."""
+    if problem.sparse or (x := problem.compact()) is None:
+        return 0.0
+    spread, mean = torch.std_mean(x[:: max(len(x) // _ROWS, 1)].float(), 0, correction=0)
+    return float(torch.where(spread > 0, mean.abs() / spread, 0).max())
 
 
 def dtype_of(problem: Problem) -> torch.dtype:
