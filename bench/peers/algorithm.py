@@ -86,8 +86,8 @@ class StockTrainer:
         self.teacher.requires_grad_(True)
         return edge_index, weight.index_select(0, pair)
 
-    def update(self, data: Any, rows: Any, strength: float, *extra: Tensor) -> None:
-        if strength:
+    def update(self, data: Any, rows: Any, adversarial: bool, *extra: Tensor) -> None:
+        if adversarial:
             encoded, logits = self.clean or self.predict(data, *extra)
             target = (logits / self.temperature).softmax(1)
             perturbed = self.attack(data, encoded, target, *extra)
@@ -98,19 +98,19 @@ class StockTrainer:
             loss = F.cross_entropy(self.model(encoded, data.edge_index, None, *extra)[rows].float(), data.y[rows])
             if self.own_loss:
                 loss = loss.lerp(F.cross_entropy(encoded[1][rows], data.y[rows]), self.own_loss)
-            if strength:
+            if adversarial:
                 distance = F.cross_entropy(self.model(encoded, *perturbed, *extra).float(), target)
                 if self.distil:
                     distance = distance + self.distil * F.cross_entropy(encoded[1], target)
-                loss = loss + self.lam * strength * distance
+                loss = loss + self.lam * distance
         loss.backward()
         self.optimizer.step()
         if self.average:
             for kept, latest in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
                 kept.data.lerp_(latest.data, 1 - self.average)
 
-    def epoch(self, data: Any, strength: float = 1.0) -> float:
+    def epoch(self, data: Any, adversarial: bool = True) -> float:
         """A full-batch update, then validation."""
-        self.update(data, data.train_mask, strength * (self.lam > 0))
+        self.update(data, data.train_mask, adversarial and self.lam > 0)
         self.clean = self.predict(data)
         return float((self.clean[1].argmax(1) == data.y)[data.val_mask].float().mean())

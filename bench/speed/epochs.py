@@ -166,7 +166,7 @@ def _molecule_epoch(device: str) -> Row:
 
     def theirs() -> None:
         for batch in training:
-            peer.update(batch.to(device), slice(None), 1.0, batch.batch)
+            peer.update(batch.to(device), slice(None), True, batch.batch)
         for batch in validation:
             peer.predict(batch, batch.batch)
 
