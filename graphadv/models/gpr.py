@@ -84,7 +84,8 @@ class GPR(BuiltIn):
     def supervised(self, task_loss: Callable[[Tensor], Tensor], out: Tensor, encoded: Any) -> Tensor:
         """Through the hops, a poisoned edge teaches a neighbour the wrong label. The MLP's own loss sees no edge."""
         loss = task_loss(out)
-        return loss if encoded.own is None else loss.lerp(task_loss(encoded.own), self.plan.own_loss)
+        own = encoded.own if self.plan.own_loss else None
+        return loss if own is None else loss.lerp(task_loss(own), self.plan.own_loss)
 
     def consistent(self, distance: Callable[[Tensor], Tensor], out: Tensor, encoded: Any) -> Tensor:
         """The MLP learns the target too, as if every edge were cut. A new node's own vote is better for it."""
