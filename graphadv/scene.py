@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.candidates import lay_out
-from graphadv_kernels.graph.canonical import Canonical, Merge, canonical, merge_repeats
+from graphadv_kernels.graph.canonical import Canonical, Merge, canonical
 from graphadv_kernels.runtime.backends import sum_dtype
 
 
@@ -80,25 +80,3 @@ def once(adjacency: Adjacency, name: Any, source: Any, compute: Callable[[], Ten
     if (key := (name, id(source))) not in adjacency.kept:
         adjacency.kept[key] = compute()
     return adjacency.kept[key]
-
-
-def sparse_edges(adj_t: Tensor) -> tuple[Tensor, Tensor]:
-    """The edges and weights of a sparse matrix with a row for each target."""
-    adj_t = adj_t.to_sparse_coo().coalesce()
-    return adj_t.indices().flip(0), adj_t.values()
-
-
-def both_ways(graph: Graph, weight: Tensor | None, attr: Tensor | None) -> tuple[Graph, Tensor | None, Tensor | None]:
-    """Add each edge's reverse. A pair that has both directions already gets their mean weight."""
-    edge_index, count = graph.edge_index(), graph.num_edges
-    graph = Graph(torch.cat([edge_index, edge_index.flip(0)], 1), graph.num_targets, graph.backend)
-    graph, merge = merge_repeats(graph)
-    given = torch.ones(count, device=graph.device) if weight is None else weight
-    given = given.to(sum_dtype(given.dtype))
-    forward = merge(torch.cat([given, torch.zeros_like(given)]))
-    back = forward.index_select(0, graph.outgoing.eid)  # type: ignore[arg-type]
-    merged = (forward + back) / torch.where((forward > 0) & (back > 0), 2, 1)
-    if attr is not None:
-        first = merge.order if merge.runs is None else merge.order[merge.runs.ptr[:-1]]
-        attr = attr[first % max(count, 1)]
-    return graph, None if weight is None and bool((merged == 1).all()) else merged, attr

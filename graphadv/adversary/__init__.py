@@ -14,11 +14,11 @@ from graphadv.adversary.features import FeatureShift
 from graphadv.adversary.flips import Flips
 from graphadv.adversary.losses import Distance
 from graphadv.data.checks import check_eps, check_inputs
+from graphadv.edges import same_values
 from graphadv.models.hosted import Hosted
 from graphadv.models.network import Network, Prediction, frozen, statistics_kept
 from graphadv.scene import Scene
 from graphadv.settings import AdversarySettings
-from graphadv.swap.graphs import same_values
 from graphadv_kernels.runtime.noise import noise_key
 
 

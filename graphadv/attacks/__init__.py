@@ -16,10 +16,10 @@ from graphadv.attacks.report import Robustness
 from graphadv.attacks.victim import Victim
 from graphadv.data.checks import check_inputs
 from graphadv.data.problem import Problem, edges_of, fields_of, read, tensor
+from graphadv.edges import both_ways
 from graphadv.models import BuiltIn
 from graphadv.models.hosted import Hosted
 from graphadv.models.network import Network, frozen
-from graphadv.scene import both_ways
 from graphadv.settings import ATTACKS, Settings
 from graphadv.training import own_random_state
 from graphadv_kernels import Adjacency, Graph

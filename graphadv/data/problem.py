@@ -13,8 +13,8 @@ from torch import Tensor
 from graphadv.data.checks import check_inputs
 from graphadv.data.labels import Task, read_labels
 from graphadv.data.split import PARTS, read_split
+from graphadv.edges import sparse_edges
 from graphadv.models.builtin import is_sparse
-from graphadv.scene import sparse_edges
 from graphadv.settings import Settings
 
 _OGB_METRICS = {"acc": "accuracy", "rocauc": "rocauc", "ap": "ap", "rmse": "rmse", "mae": "mae"}

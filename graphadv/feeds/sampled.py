@@ -10,10 +10,11 @@ from torch import Tensor
 
 from graphadv.data.checks import check_inputs
 from graphadv.data.problem import fields_of
+from graphadv.edges import both_ways
 from graphadv.feeds.base import Batch, Feed, pick, ranges
 from graphadv.feeds.full import features, visible_edges
 from graphadv.models.network import Network
-from graphadv.scene import Scene, both_ways
+from graphadv.scene import Scene
 from graphadv.training.footprint import evaluation_fits
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.graph.canonical import canonical

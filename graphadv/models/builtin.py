@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphadv.edges import both_ways
 from graphadv.models.features import SPARSE_BELOW, Features, SparseFeatures, linear, one_hot
 from graphadv.models.network import Network
-from graphadv.scene import Scene, both_ways
+from graphadv.scene import Scene
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.runtime.backends import resolve_backend, sum_dtype

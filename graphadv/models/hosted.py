@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphadv.handover import Handover
 from graphadv.models.network import Network, frozen, statistics_kept
 from graphadv.scene import Scene
 from graphadv.swap import take_over
-from graphadv.swap.graphs import Handover
 from graphadv_kernels import Adjacency, Graph
 
 _OPTIONAL = ("edge_weight", "edge_attr", "batch")
@@ -48,7 +48,9 @@ class Hosted(Network):
         return replace(scene, edge_index=edges)
 
     def propagate(self, encoded: Any, scene: Scene) -> Tensor:
-        handover = Handover(scene)
+        handover = Handover(scene.adjacency, scene.edge_index, scene.edge_weight, unweighted=scene.unweighted)
+        if scene.merge is not None:
+            handover.on_edges, handover.listed = scene.on_edges, len(scene.merge.order)
         given = {name: value for name in _OPTIONAL if (value := getattr(scene, name)) is not None}
         if self.takes_data:
             from torch_geometric.data import Data

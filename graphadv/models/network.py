@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from graphadv.scene import Scene, both_ways, sparse_edges
+from graphadv.edges import both_ways, sparse_edges
+from graphadv.scene import Scene
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.runtime.memory import empty
 

@@ -29,7 +29,7 @@ class GATConv(pyg.GATConv):
         first, second = (x, x) if isinstance(x, Tensor) else x
         edges = link(self, edge_index, edge_weight, sides(x, edge_index, size)[2])
         adjacency, graph = edges.adjacency, edges.adjacency.graph
-        if edges.matrix and edges.scene is None:  # stock GAT ignores a matrix's values
+        if edges.matrix and edges.handover is None:  # stock GAT ignores a matrix's values
             adjacency = Adjacency(graph)
         residual = None if self.res is None or second is None else self.res(second)
 
@@ -59,12 +59,13 @@ class GATConv(pyg.GATConv):
             return None, None
         graph, backend = edges.adjacency.graph, edges.adjacency.graph.backend
         attr = attr[:, None] if attr.dim() == 1 else attr
-        listed = attr if edges.scene is None else edges.scene.on_edges(attr).to(attr.dtype)
+        on_edges = edges.handover and edges.handover.on_edges
+        listed = on_edges(attr, True).to(attr.dtype) if on_edges else attr
         scores = _score(self.lin_edge(listed), self.att_edge, backend)
         if not self.add_self_loops:
             return scores, None
         both = min(graph.num_sources, graph.num_targets)
-        ends = self._edge_index(edges) if edges.scene is None else edges.scene.edge_index
+        ends = self._edge_index(edges) if edges.handover is None else edges.handover.edge_index
         filled = add_self_loops(*remove_self_loops(ends, attr), self.fill_value, both)[1]
         return scores, _score(self.lin_edge(filled[len(filled) - both :]), self.att_edge, backend)
 

@@ -2,34 +2,17 @@
 
 import weakref
 from collections import OrderedDict
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from graphadv.scene import Scene, sparse_edges
+from graphadv.edges import same_values, sparse_edges
+from graphadv.handover import Handover
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.aggregate.sums import sum_rows
 
 _KEPT_GRAPHS = 8  # enough for a sampled block for each layer
-
-
-def same_values(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    if (first.shape, first.dtype, first.device, first.layout) != (
-        second.shape,
-        second.dtype,
-        second.device,
-        second.layout,
-    ):
-        return False
-    if first.layout != torch.strided:
-        return all(map(same_values, sparse_edges(first), sparse_edges(second)))
-    if first.is_cpu and not first.is_floating_point() and first.numel() > 1 << 16:
-        return bool((first.numpy() == second.numpy()).all())  # vectorised, unlike torch.equal
-    return torch.equal(first, second)
 
 
 class GraphCache:
@@ -61,38 +44,21 @@ class GraphCache:
         return entry[2]
 
 
-@dataclass(eq=False)
-class Handover:
-    """Carries a scene's graph through a model that only passes `edge_index` on.
-
-    It rides on an alias of that tensor, so there is no global state. Edges that the model derives
-    from it are new tensors, and the layers that get those are not `reached`.
-    """
-
-    scene: Scene
-    reached: list[nn.Module] = field(default_factory=list)
-
-    def alias(self) -> Tensor:
-        alias = self.scene.edge_index.detach()
-        alias.graphadv_handover = self
-        return alias
-
-
 class Link(NamedTuple):
     """A layer's graph, and what the stock layer would have made of the argument."""
 
     adjacency: Adjacency
     weighted: bool  # the call came with weights
     matrix: bool  # it came as a sparse `adj_t`
-    scene: Scene | None
+    handover: Handover | None
 
     def edge_counts(self) -> Tensor:
         """How many edges the caller listed into each target."""
-        if self.scene is None or self.scene.merge is None:
+        if self.handover is None or self.handover.on_edges is None:
             return self.adjacency.graph.incoming.ptr.diff()
         graph = self.adjacency.graph
-        listed = torch.ones(len(self.scene.merge.order), device=graph.device)
-        return sum_rows(self.scene.on_edges(listed, mean=False), graph.incoming, graph.backend)
+        listed = torch.ones(self.handover.listed, device=graph.device)
+        return sum_rows(self.handover.on_edges(listed, False), graph.incoming, graph.backend)
 
 
 def link(layer: Any, edges: Any, weight: Tensor | None, size: tuple[int, int]) -> Link:
@@ -100,12 +66,12 @@ def link(layer: Any, edges: Any, weight: Tensor | None, size: tuple[int, int]) -
     reverse = layer.flow == "target_to_source"
     size = (size[1], size[0]) if reverse else size
     matrix = isinstance(edges, Tensor) and edges.layout != torch.strided
-    handover, scene = getattr(edges, "graphadv_handover", None), None
-    if handover is not None and _fits(handover.scene, weight, size):
+    handover = getattr(edges, "graphadv_handover", None)
+    if handover is not None and _fits(handover, weight, size):
         handover.reached.append(layer)
-        scene = handover.scene
-        adjacency, weighted = (scene.adjacency, weight is not None or (matrix and not scene.unweighted))
+        adjacency, weighted = (handover.adjacency, weight is not None or (matrix and not handover.unweighted))
     else:
+        handover = None
         if isinstance(edges, Graph):
             adjacency = Adjacency(edges)
         elif matrix:
@@ -119,9 +85,9 @@ def link(layer: Any, edges: Any, weight: Tensor | None, size: tuple[int, int]) -
             adjacency = Adjacency(adjacency.graph, weight.reshape(-1))
     if reverse:
         adjacency = Adjacency(adjacency.graph.reversed(), adjacency.sparse_weight())
-    return Link(adjacency, weighted, matrix, scene)
+    return Link(adjacency, weighted, matrix, handover)
 
 
-def _fits(scene: Scene, weight: Tensor | None, size: tuple[int, int]) -> bool:
-    nodes = scene.adjacency.graph.num_targets
-    return size == (nodes, nodes) and (weight is None or weight is scene.edge_weight)
+def _fits(handover: Handover, weight: Tensor | None, size: tuple[int, int]) -> bool:
+    graph = handover.adjacency.graph
+    return size == (graph.num_sources, graph.num_targets) and (weight is None or weight is handover.edge_weight)

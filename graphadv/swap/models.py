@@ -5,8 +5,7 @@ from typing import Any
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from graphadv.scene import Scene
-from graphadv.swap.graphs import Handover
+from graphadv.handover import Handover
 from graphadv_kernels import Adjacency, Graph
 
 
@@ -28,7 +27,7 @@ def _forward(
     else:
         graph = self.convs[0].graphs.unweighted(edge_index, edge_index, (len(x), len(x))).graph
     adjacency = Adjacency(graph, edge_weight)
-    handover = Handover(Scene(x, edge_index, edge_weight, edge_attr, batch, adjacency, adjacency))
+    handover = Handover(adjacency, edge_index, edge_weight)
     out = stock(self, x, handover.alias(), edge_weight, edge_attr, batch, *rest, **named)
     if len(handover.reached) < len(self.convs):
         raise ValueError(f"edge_weight cannot reach every layer of {type(self).__name__} in this call")

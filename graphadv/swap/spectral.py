@@ -8,8 +8,9 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
+from graphadv.edges import same_values
 from graphadv.swap.base import edge_dropout, mix_and_project, over_nodes, project, unless_obstructed
-from graphadv.swap.graphs import Link, link, same_values
+from graphadv.swap.graphs import Link, link
 from graphadv_kernels import Adjacency
 from graphadv_kernels.aggregate.reference import coefficients
 from graphadv_kernels.runtime.backends import sum_dtype
@@ -55,7 +56,7 @@ class SGConv(pyg.SGConv):
             return x
 
         inputs = x, adjacency.weight
-        fixed = graph.scene is None and not any(t is not None and t.requires_grad for t in inputs)
+        fixed = graph.handover is None and not any(t is not None and t.requires_grad for t in inputs)
         if not (self.cached and fixed) or torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
             return mix_and_project(hops, self.lin, x, adjacency.graph.backend)
         kept = self.graphs.results.get(id(self))

@@ -8,14 +8,14 @@ a tensor, `{"items": [[key, value], ...]}` for a dict and `{"tuple": [...]}` for
 import json
 import math
 import os
-import uuid
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from graphadv.storage.files import replacing
 
 VERSION = 3
 
@@ -36,17 +36,8 @@ def write(path: str | os.PathLike[str], kind: str, content: Any) -> None:
         return [encode(item) for item in value] if isinstance(value, list) else value
 
     header = json.dumps({"kind": kind, "version": VERSION, "content": encode(content)})
-    path = Path(path).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.savez(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
 
 
 def read(path: str | os.PathLike[str], kind: str) -> Any:
