@@ -22,3 +22,14 @@ def shares(incoming: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor |
     total = on_loops.index_add(0, target, weight * on_edges)
     total = total.masked_fill(total == 0, torch.inf)
     return on_edges / total[target], on_loops / total
+
+
+def softmax_factors(scores: Tensor, weight: Tensor, target: Tensor, rows: int) -> Tensor:
+    """exp(s(e)) / Σ w · exp(s), edges × heads: the softmax short of the edge's own weight, which may be 0."""
+    present = scores.detach().masked_fill(weight[:, None] == 0, -torch.inf)
+    top = present.new_full((rows, scores.shape[1]), -torch.inf)
+    top = top.scatter_reduce(0, target[:, None].expand_as(scores), present, "amax")
+    top = top.masked_fill(top == -torch.inf, 0)
+    terms = (scores - top.index_select(0, target)).clamp(max=EXPONENT_LIMIT).exp()
+    total = torch.zeros_like(top).index_add(0, target, weight[:, None] * terms)
+    return terms / total.masked_fill(total == 0, torch.inf).index_select(0, target)

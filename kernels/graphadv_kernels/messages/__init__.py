@@ -1,0 +1,37 @@
+"""Sums of messages that are elementwise functions of an edge and its two ends."""
+
+from torch import Tensor
+
+from graphadv_kernels.graph import Graph
+from graphadv_kernels.graph.checks import check_features, operand, stored_dtype
+from graphadv_kernels.messages import reference
+from graphadv_kernels.runtime.backends import sum_dtype
+
+
+def aggregate_messages(
+    graph: Graph, x: Tensor, edge: Tensor | None = None, target: Tensor | None = None,
+    activation: str | None = None, edge_weight: Tensor | None = None, *, gain: Tensor | None = None,
+    value: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """out[i] = Σ w(e) · act(gain[i] · x[j] + edge[e] + target[i]) · value[j] over the edges e from j to i.
+
+    `x` and `value` have a row for each source, `target` and `gain` for each target, and `edge` for
+    each edge. All rows have one shape. `edge_weight` has one number for each edge. A missing term is
+    0 and a missing factor 1. `activation` is None, "relu", "sigmoid" or "tanh".
+
+    GINE is `edge` with "relu", a gated layer `target` and `value` with "sigmoid", and FiLM `gain` and
+    `target`. The result has the type of `x`, and is differentiable to any order in every tensor.
+    """
+    check_features("x", x, graph)
+    if activation is not None and activation not in reference.ACTIVATIONS:
+        raise ValueError(f"activation must be None, 'relu', 'sigmoid' or 'tanh', not {activation!r}")
+    stored, row = stored_dtype(x, graph), x.shape[1:]
+    inputs = (
+        x.to(stored),
+        operand("edge", edge, graph, (graph.num_edges, *row), stored),
+        operand("target", target, graph, (graph.num_targets, *row), stored),
+        operand("gain", gain, graph, (graph.num_targets, *row), stored),
+        operand("value", value, graph, (graph.num_sources, *row), stored),
+        operand("edge_weight", edge_weight, graph, (graph.num_edges,), sum_dtype(stored)),
+    )
+    return reference.messages(graph.incoming, *inputs, activation or "identity").to(x.dtype)

@@ -1,0 +1,31 @@
+"""Elementwise messages in plain PyTorch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.runtime.backends import widened
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda z: z,
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def messages(
+    incoming: CSR, x: Tensor, edge: Tensor | None, target: Tensor | None, gain: Tensor | None,
+    value: Tensor | None, weight: Tensor | None, activation: str,
+) -> Tensor:  # fmt: skip
+    j, i = incoming.ends()
+    z = widened(x).index_select(0, j)
+    z = z if gain is None else z * widened(gain).index_select(0, i)
+    z = z if edge is None else z + edge
+    z = z if target is None else z + widened(target).index_select(0, i)
+    sent = ACTIVATIONS[activation](z)
+    sent = sent if value is None else sent * widened(value).index_select(0, j)
+    sent = sent if weight is None else sent * weight.view(-1, *[1] * (x.dim() - 1))
+    return sent.new_zeros(incoming.rows, *x.shape[1:]).index_add(0, i, sent).to(x.dtype)

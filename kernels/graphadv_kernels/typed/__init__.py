@@ -1,0 +1,88 @@
+"""Aggregation over typed edges, as `aggregate` on graphs that have a row for each target and type."""
+
+import torch
+from torch import Tensor
+
+from graphadv_kernels.aggregate import aggregate
+from graphadv_kernels.graph import Graph
+from graphadv_kernels.runtime.operators import is_traced
+
+
+def aggregate_typed(
+    graph: Graph, x: Tensor, edge_type: Tensor, num_types: int, edge_weight: Tensor | None = None, mean: bool = False
+) -> Tensor:
+    """out[i, t] = Σ w(e) · x[j] over the edges e of type t from j to i: targets × types × width.
+
+    `mean` divides by the sum of those weights. Each call sorts the edges; `TypedEdges` does so once.
+    """
+    return TypedEdges(graph, edge_type, num_types).aggregate(x, edge_weight, mean)
+
+
+class TypedEdges:
+    """A graph with a type in [0, num_types) for each edge. Keep it for as long as both stay the same."""
+
+    def __init__(self, graph: Graph, edge_type: Tensor, num_types: int) -> None:
+        _check(graph, edge_type, num_types)
+        self.graph, self.num_types = graph, num_types
+        self._types = edge_type.to(torch.int64, copy=True)
+        self._every_pair: Graph | None = None
+        self._used_pairs: tuple[Graph, Graph, list[int]] | None = None
+
+    def aggregate(self, x: Tensor, edge_weight: Tensor | None = None, mean: bool = False) -> Tensor:
+        """See `aggregate_typed`."""
+        targets = self.graph.num_targets
+        if self._every_pair is None:
+            source, target = self.graph.incoming.ends()
+            sizes = self.graph.num_sources, targets * self.num_types
+            self._every_pair = self._link(source, target * self.num_types + self._types, sizes)
+        out = aggregate(self._every_pair, x, edge_weight, "row" if mean else None)
+        return out.unflatten(0, (targets, self.num_types))
+
+    def transform(self, x: Tensor, matrices: Tensor, edge_weight: Tensor | None = None, mean: bool = False) -> Tensor:
+        """Σₜ aggregate(x)[:, t] @ matrices[t], as in R-GCN. `matrices` is types × width × outputs.
+
+        Only the pairs of target and type that have an edge take memory and time, except under a
+        tracer, where shapes cannot depend on the types.
+        """
+        if x.dim() != 2 or matrices.dim() != 3 or matrices.shape[:2] != (self.num_types, x.shape[1]):
+            raise ValueError(
+                f"x must be sources × width and matrices {self.num_types} types × width × outputs, "
+                f"not {tuple(x.shape)} and {tuple(matrices.shape)}"
+            )
+        if is_traced(x):
+            return self.aggregate(x, edge_weight, mean).flatten(1) @ matrices.flatten(0, 1)
+        if self._used_pairs is None:
+            self._used_pairs = self._find_pairs()
+        into_pairs, into_targets, counts = self._used_pairs
+        sums = aggregate(into_pairs, x, edge_weight, "row" if mean else None)
+        products = [part @ matrix for part, matrix in zip(sums.split(counts), matrices.unbind(), strict=True)]
+        return aggregate(into_targets, torch.cat(products))
+
+    def _find_pairs(self) -> tuple[Graph, Graph, list[int]]:
+        """Graphs from the sources to the pairs in use and on to the targets, and each type's number of pairs."""
+        source, target = self.graph.incoming.ends()
+        sources, targets = self.graph.num_sources, self.graph.num_targets
+        pairs, pair = (self._types * targets + target).unique(return_inverse=True)
+        counts = (pairs // targets).bincount(minlength=self.num_types).tolist()
+        onward = self._link(torch.arange(len(pairs), device=pairs.device), pairs % targets, (len(pairs), targets))
+        return self._link(source, pair, (sources, len(pairs))), onward, counts
+
+    def _link(self, source: Tensor, target: Tensor, sizes: tuple[int, int]) -> Graph:
+        return Graph(torch.stack([source, target]), sizes, self.graph.backend)
+
+
+def _check(graph: Graph, edge_type: Tensor, num_types: int) -> None:
+    if not isinstance(graph, Graph):
+        raise ValueError(f"graph must be a Graph, not {type(graph).__name__}")
+    if not isinstance(num_types, (int, torch.SymInt)) or num_types < 1:
+        raise ValueError(f"num_types must be a positive integer, not {num_types!r}")
+    if not isinstance(edge_type, Tensor) or edge_type.is_floating_point() or edge_type.shape != (graph.num_edges,):
+        raise ValueError(f"edge_type must be a tensor with an integer for each of the {graph.num_edges} edges")
+    if edge_type.device != graph.device:
+        raise ValueError(f"edge_type is on {edge_type.device}, but the graph is on {graph.device}")
+    types = edge_type.long()
+    valid, rule = ((types >= 0) & (types < num_types)).all(), "edge_type must be in [0, num_types)"
+    if is_traced(edge_type):
+        torch._assert_async(valid, rule)
+    elif not valid:
+        raise ValueError(f"{rule}, but it spans {int(types.min())} to {int(types.max())} with {num_types} types")
