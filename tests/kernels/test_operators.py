@@ -23,7 +23,7 @@ def test_opcheck(fused):
         (OPS.aggregate_backward, (*frozen, graph.topology, True, backend, True, True)),
         (OPS.edge_dot, (leaf(6, 7), leaf(6, 7), graph.topology, backend)),
         (OPS.edge_sum, (leaf(20), list(graph.incoming), backend)),
-        (OPS.edge_spread, (leaf(6), list(graph.incoming), backend)),
+        (OPS.edge_broadcast, (leaf(6), list(graph.incoming), backend)),
         (OPS.sort_edges, (edge_index, 6, 6, backend)),
         (OPS.sign_step_, (*flat, 0.1, None, 0.1, None, 0.0, 1.0, backend)),
     ]:

@@ -15,4 +15,4 @@ def test_every_kernel_compiles_without_spills_or_atomics(target):
     sources = "".join(file.read_text() for file in (ROOT / "kernels").rglob("*.py"))
     assert {row["kernel"] for row in rows} == set(re.findall(r"^def (\w+_kernel)\(", sources, re.M))
     assert [row for row in rows if row["spilled bytes"] or row["atomics"]] == []
-    assert all(row["16-byte loads"] for row in rows if row["kernel"] in ("gather_kernel", "sign_step_kernel"))
+    assert all(row["16-byte loads"] for row in rows if row["kernel"] in ("spmm_kernel", "sign_step_kernel"))

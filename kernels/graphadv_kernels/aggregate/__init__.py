@@ -60,16 +60,16 @@ class Adjacency:
             return aggregate_op(x.float(), *factors, graph.topology, norm == "sym", "cpu").half()
         return aggregate_op(x, *factors, graph.topology, norm == "sym", graph.backend)
 
-    def hops(self, x: Tensor, shares: Tensor, norm: str | None, self_loops: bool) -> Tensor:
-        """Σ shares[k] · Âᵏ · x, where Â is `aggregate` with these options on a square graph."""
+    def hops(self, x: Tensor, hop_weights: Tensor, norm: str | None, self_loops: bool) -> Tensor:
+        """Σ hop_weights[k] · Âᵏ · x, where Â is `aggregate` with these options on a square graph."""
         graph = self.graph
-        narrow = x.dim() == 2 and 0 < x.shape[1] * (len(shares) - 1) <= FUSED_WIDTH
+        narrow = x.dim() == 2 and 0 < x.shape[1] * (len(hop_weights) - 1) <= FUSED_WIDTH
         if not narrow or graph.backend == "reference" or x.dtype == torch.float16 or is_traced(x):
-            return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, shares)
+            return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, hop_weights)
         if graph.num_sources != graph.num_targets:
             raise ValueError(f"hops need a square graph, not {graph}")
         factors = (None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops))
-        return FusedHops.apply(x, shares, *factors, graph.topology, norm == "sym", graph.backend)
+        return FusedHops.apply(x, hop_weights, *factors, graph.topology, norm == "sym", graph.backend)
 
     def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:
         """Checks `x`, and gives the weights, the scales and the loops in the type and shape for it."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
-from graphadv_kernels.runtime.shares import row_share
+from graphadv_kernels.runtime.tasks import task_rows
 from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total, zeros
 
 _TILE = 256  # features summed in registers at once
@@ -17,10 +17,10 @@ _CACHED = 1 << 22  # values that the last-level cache holds; from there, prefetc
 
 
 @kernel
-def _gather(
+def _spmm(
     dtype: torch.dtype, width: int, sums: bool, dots: bool, simple: bool, present: int
 ) -> Callable[..., None]:  # fmt: skip
-    """`gather` over `width` features from `offset` on. A task owns a range of rows.
+    """`spmm` over `width` features from `offset` on. A task owns a range of rows.
 
     Tiles after the first add to the dot products that the earlier ones wrote. `simple` is one head
     in one tile. Narrow rows are bound by instructions, not by memory, so for them `present` says
@@ -40,7 +40,7 @@ def _gather(
         has_eid = not sorted_ if narrow else given(eid)
         has_weight = weighted if narrow else given(weight)
         has_scale = scaled if narrow else given(col_scale)
-        first, stop = row_share(ptr, rows, task, tasks)
+        first, stop = task_rows(ptr, rows, task, tasks)
         last_slot = ptr[rows] - 1
         for head in range(heads):
             for row in range(first, stop):
@@ -99,7 +99,7 @@ def _row_sum(dtype: torch.dtype) -> Callable[..., None]:
         task: int, tasks: int, ptr: Int32s, eid: Int32s, rows: int, heads: int, values: Reals,
         factors: Reals, out: Reals,
     ) -> None:  # fmt: skip
-        first, stop = row_share(ptr, rows, task, tasks)
+        first, stop = task_rows(ptr, rows, task, tasks)
         for head in range(heads):
             for row in range(first, stop):
                 summed = 0.0
@@ -112,14 +112,14 @@ def _row_sum(dtype: torch.dtype) -> Callable[..., None]:
 
 
 @kernel
-def _spread(dtype: torch.dtype) -> Callable[..., None]:
+def _broadcast(dtype: torch.dtype) -> Callable[..., None]:
     """A task owns a range of rows."""
 
     def body(
         task: int, tasks: int, ptr: Int32s, eid: Int32s, rows: int, heads: int, values: Reals,
         out: Reals,
     ) -> None:  # fmt: skip
-        first, stop = row_share(ptr, rows, task, tasks)
+        first, stop = task_rows(ptr, rows, task, tasks)
         for head in range(heads):
             for row in range(first, stop):
                 value = values[row * heads + head]
@@ -129,7 +129,7 @@ def _spread(dtype: torch.dtype) -> Callable[..., None]:
     return body
 
 
-def gather(
+def spmm(
     csr: CSR, heads: int, x: Tensor, weight: Tensor | None, row_scale: Tensor | None,
     col_scale: Tensor | None, loops: Tensor | None, out: Tensor | None,
     partner: Tensor | None = None, edge_dot: Tensor | None = None, loop_dot: Tensor | None = None,
@@ -142,7 +142,7 @@ def gather(
         present = (eid is not None) + 2 * (weight is not None) + 4 * (col_scale is not None) + 8 * (x.numel() > _CACHED)
     for offset in range(0, stride, _TILE):
         width = min(_TILE, stride - offset)
-        _gather(x.dtype, width, out is not None, partner is not None, simple, present)(
+        _spmm(x.dtype, width, out is not None, partner is not None, simple, present)(
             task_count((col.shape[0] + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
             offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
         )  # fmt: skip
@@ -153,6 +153,6 @@ def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: T
     _row_sum(out.dtype)(tasks, csr.ptr, csr.eid, csr.rows, heads, values, factors, out)
 
 
-def spread(csr: CSR, heads: int, values: Tensor, out: Tensor) -> None:
+def broadcast(csr: CSR, heads: int, values: Tensor, out: Tensor) -> None:
     tasks = task_count(2 * csr.edges * heads)
-    _spread(out.dtype)(tasks, csr.ptr, csr.eid, csr.rows, heads, values, out)
+    _broadcast(out.dtype)(tasks, csr.ptr, csr.eid, csr.rows, heads, values, out)

@@ -21,7 +21,7 @@ _tuned: dict[tuple[Any, ...], dict[str, int]] = {}
 
 
 @triton.jit(do_not_specialize=["pieces"])
-def gather_kernel(
+def spmm_kernel(
     plan: tl.tensor, pieces: tl.tensor, ptr: tl.tensor, col: tl.tensor, eid: tl.tensor,
     x: tl.tensor, weight: tl.tensor, row_scale: tl.tensor, col_scale: tl.tensor, loops: tl.tensor,
     out: tl.tensor, out_partials: tl.tensor, partner: tl.tensor, edge_dot: tl.tensor,
@@ -29,7 +29,7 @@ def gather_kernel(
     HEADS: tl.constexpr, WIDTH: tl.constexpr, OFFSET: tl.constexpr, REAL: tl.constexpr,
     FEATURES: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`gather` over FEATURES features from OFFSET on; its formula is in `operator.py`.
+    """`spmm` over FEATURES features from OFFSET on; its formula is in `operator.py`.
 
     A program owns one head of PIECES pieces of about the same length, and loads a tile of
     PIECES × EDGES × FEATURES at each step. A row's first piece also takes its added loop.
@@ -117,7 +117,7 @@ def row_sum_kernel(
 
 
 @triton.jit(do_not_specialize=["pieces"])
-def spread_kernel(
+def broadcast_kernel(
     plan: tl.tensor, pieces: tl.tensor, eid: tl.tensor, values: tl.tensor, out: tl.tensor,
     HEADS: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -153,7 +153,7 @@ def _tuned_shape(launch: Any, signature: tuple[Any, ...], shapes: list[Any], edg
     if len(shapes) == 1 or edges < _TUNING_EDGES:
         return shapes[0]
     if signature not in _tuned:
-        name = repr((signature, shapes, gather_kernel.cache_key)).encode()
+        name = repr((signature, shapes, spmm_kernel.cache_key)).encode()
         store = triton.runtime.cache.get_cache_manager(hashlib.sha256(name).hexdigest())
         if not store.has_file("shape"):
             times = [triton.testing.do_bench(functools.partial(launch, s), warmup=5, rep=20) for s in shapes]
@@ -162,7 +162,7 @@ def _tuned_shape(launch: Any, signature: tuple[Any, ...], shapes: list[Any], edg
     return _tuned[signature]
 
 
-def gather(
+def spmm(
     csr: CSR, heads: int, x: Tensor, weight: Tensor | None, row_scale: Tensor | None,
     col_scale: Tensor | None, loops: Tensor | None, out: Tensor | None,
     partner: Tensor | None = None, edge_dot: Tensor | None = None, loop_dot: Tensor | None = None,
@@ -177,7 +177,7 @@ def gather(
 
     def launch(shape: dict[str, int]) -> None:
         for offset in range(0, width, features):
-            gather_kernel[(triton.cdiv(pieces, shape["PIECES"]), heads)](
+            spmm_kernel[(triton.cdiv(pieces, shape["PIECES"]), heads)](
                 csr.plan, pieces, csr.ptr, csr.col, csr.eid, x, weight, row_scale, col_scale, loops,
                 out, out_partials, partner, edge_dot, loop_dot, flow, flow_partials, heads, width,
                 offset, tiles.real_type(x), features, **shape,
@@ -198,6 +198,6 @@ def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: T
         tiles.join(csr, partials, out)
 
 
-def spread(csr: CSR, heads: int, values: Tensor, out: Tensor) -> None:
+def broadcast(csr: CSR, heads: int, values: Tensor, out: Tensor) -> None:
     with tiles.on_device(out):
-        tiles.over_pieces(spread_kernel, csr, heads, csr.eid, values, out, heads)
+        tiles.over_pieces(broadcast_kernel, csr, heads, csr.eid, values, out, heads)

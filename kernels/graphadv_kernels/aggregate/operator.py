@@ -1,6 +1,6 @@
 """The aggregation operator and its derivatives.
 
-Both passes are one kernel, `gather`. For each row r of a CSR, over its edges e with other end c:
+Both passes are one kernel, `spmm`. For each row r of a CSR, over its edges e with other end c:
 
     out[r]      = row_scale[r] · (Σ weight[e] · col_scale[c] · x[c] + loops[r] · col_scale[r] · x[r])
     edge_dot[e] = row_scale[r] · col_scale[c] · ⟨x[c], partner[r]⟩
@@ -41,7 +41,7 @@ def _aggregate(
     incoming, shape = CSR._make(topology[:4]), x.shape
     x, weight, scale, loops = _dense(x, weight, scale, loops)
     out = empty((incoming.rows, *shape[1:]), x)
-    bodies("aggregate", backend).gather(incoming, _heads(x), x, weight, scale, scale if symmetric else None, loops, out)
+    bodies("aggregate", backend).spmm(incoming, _heads(x), x, weight, scale, scale if symmetric else None, loops, out)
     return out
 
 
@@ -69,11 +69,11 @@ def _aggregate_backward(
     grads = dx, dweight, dscale, dloops = [empty(shape, x, dtype) for shape, dtype in shapes]
     inputs = outgoing, heads, grad, weight, scale if symmetric else None, scale, loops
     if not weights:
-        body.gather(*inputs, dx)
+        body.spmm(*inputs, dx)
         return grads
     sent = torch.empty_like(dscale) if symmetric else None
     loop_dot = None if loops is None else dloops
-    body.gather(*inputs, dx if features else None, x.contiguous(), dweight, loop_dot, sent)
+    body.spmm(*inputs, dx if features else None, x.contiguous(), dweight, loop_dot, sent)
     if scale is not None:
         # Every term is linear in the scales of its ends, so scale · dscale = Σ weight · dweight.
         body.row_sum(incoming, heads, dweight, weight, dscale)

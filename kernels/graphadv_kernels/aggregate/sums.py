@@ -19,11 +19,11 @@ def sum_rows(values: Tensor, csr: CSR, backend: str) -> Tensor:
     return edge_sum(values, list(csr), backend)
 
 
-def spread_rows(values: Tensor, csr: CSR, backend: str) -> Tensor:
+def broadcast_rows(values: Tensor, csr: CSR, backend: str) -> Tensor:
     """For each edge, its row's value. Unlike indexing, its derivative needs no atomics."""
     if backend == "reference":
         return values[csr.ends()[1]]
-    return edge_spread(values, list(csr), backend)
+    return edge_broadcast(values, list(csr), backend)
 
 
 def _edge_sum(values: Tensor, csr: list[Tensor | None], backend: str) -> Tensor:
@@ -35,12 +35,12 @@ def _edge_sum(values: Tensor, csr: list[Tensor | None], backend: str) -> Tensor:
     return out
 
 
-def _edge_spread(values: Tensor, csr: list[Tensor | None], backend: str) -> Tensor:
+def _edge_broadcast(values: Tensor, csr: list[Tensor | None], backend: str) -> Tensor:
     """out[e] = values[r] for the edges e of row r. Shapes: rows × ... to edges × ..."""
     rows = CSR._make(csr)
     out = empty((rows.edges, *values.shape[1:]), values)
     heads = math.prod(values.shape[1:])
-    bodies("aggregate", backend).spread(rows, heads, values.contiguous(), out)
+    bodies("aggregate", backend).broadcast(rows, heads, values.contiguous(), out)
     return out
 
 
@@ -53,11 +53,11 @@ edge_sum: Operator = Operator(
     _edge_sum,
     lambda values, csr, backend: values.new_empty(CSR._make(csr).rows, *values.shape[1:]),
     _save,
-    lambda ctx, grad: (edge_spread(grad, *ctx.rest), None, None),
+    lambda ctx, grad: (edge_broadcast(grad, *ctx.rest), None, None),
 )
-edge_spread: Operator = Operator(
-    "edge_spread",
-    _edge_spread,
+edge_broadcast: Operator = Operator(
+    "edge_broadcast",
+    _edge_broadcast,
     lambda values, csr, backend: values.new_empty(CSR._make(csr).edges, *values.shape[1:]),
     _save,
     lambda ctx, grad: (edge_sum(grad, *ctx.rest), None, None),

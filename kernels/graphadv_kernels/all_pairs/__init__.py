@@ -91,8 +91,8 @@ class FullAdjacency(Adjacency):
         absent = _PairSum.apply(values * scale if norm == "sym" else values, self.degree, self.pairs)
         return out + (absent * scale).view(out.shape).to(out.dtype)
 
-    def hops(self, x: Tensor, shares: Tensor, norm: str | None, self_loops: bool) -> Tensor:
-        return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, shares)
+    def hops(self, x: Tensor, hop_weights: Tensor, norm: str | None, self_loops: bool) -> Tensor:
+        return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, hop_weights)
 
     def sparse_weight(self) -> Tensor | None:
         raise ValueError(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.all_pairs.codes import AS_GIVEN, FIXED, FROM_EPS, FROM_NOISE, FROM_ZERO, SYMMETRIC, Box
-from graphadv_kernels.runtime.launcher import Bytes, Reals, kernel, task_count, thread_count
+from graphadv_kernels.runtime.launcher import Bytes, Reals, device_function, kernel, task_count, thread_count
 from graphadv_kernels.runtime.noise import pair_bits, signed_unit
 from graphadv_kernels.runtime.products import four_rows
-from graphadv_kernels.runtime.shares import device_function, even_share, with_sign
+from graphadv_kernels.runtime.tasks import task_range, with_sign
 from graphadv_kernels.runtime.vectors import BLOCK, convert, count_from, load_block, store_block, total, where, zeros
 
 _PANEL = 256  # columns whose factors stay in the cache while a task walks its rows
@@ -49,7 +49,7 @@ def _pair_sum(dtype: torch.dtype, wide: bool) -> Callable[..., None]:
         task: int, tasks: int, codes: Bytes, n: int, order: int, eps: float, step: float,
         start: float, key: int, x: Reals, width: int, out: Reals, scratch: Reals, length: int,
     ) -> None:  # fmt: skip
-        first, stop = even_share(n, task, tasks)
+        first, stop = task_range(n, task, tasks)
         own = task * 4 * length
         for top in range(first, stop, 4):
             for k in range(4):
@@ -87,7 +87,7 @@ def _pair_step(dtype: torch.dtype) -> Callable[..., None]:
         task: int, tasks: int, codes: Bytes, n: int, order: int, eps: float, step: float,
         start: float, key: int, left: Reals, right: Reals, rank: int, degree: Reals,
     ) -> None:  # fmt: skip
-        zero, (first, stop) = zeros(degree, BLOCK), even_share((n + 3) // 4, task, tasks)
+        zero, (first, stop) = zeros(degree, BLOCK), task_range((n + 3) // 4, task, tasks)
         for panel in range(0, n, _PANEL):
             for top in range(4 * first, 4 * stop, 4):
                 own = top // BLOCK * BLOCK * rank + top % BLOCK

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, kernel, task_count
 from graphadv_kernels.runtime.memory import empty
-from graphadv_kernels.runtime.shares import row_share
+from graphadv_kernels.runtime.tasks import task_rows
 from graphadv_kernels.runtime.vectors import given
 
 
@@ -24,7 +24,7 @@ def _lay(dtype: torch.dtype) -> Callable[..., None]:
         new_out_col: Int32s, new_out_eid: Int32s,
     ) -> None:  # fmt: skip
         extra = 2 * rounds
-        for node in range(*row_share(ptr, nodes, task, tasks)):
+        for node in range(*task_rows(ptr, nodes, task, tasks)):
             shift, start, length = extra * node, first[node], np.int64(size[node])
             here, tail, out_tail = (place[node] - start, ptr[node + 1] + shift, out_ptr[node + 1] + shift)
             for k in range(extra):
@@ -79,7 +79,7 @@ def _lay_values(dtype: torch.dtype) -> Callable[..., None]:
         task: int, tasks: int, ptr: Int32s, rows: int, extra: int, width: int, values: Reals,
         fill: float, out: Reals,
     ) -> None:  # fmt: skip
-        for row in range(*row_share(ptr, rows, task, tasks)):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
             shift, stop = extra * row * width, ptr[row + 1] * width
             for at in range(ptr[row] * width, stop):
                 out[at + shift] = values[at]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.runtime.launcher import Reals, Stored, kernel, task_count
-from graphadv_kernels.runtime.shares import even_share
+from graphadv_kernels.runtime.tasks import task_range
 from graphadv_kernels.runtime.vectors import (
     BLOCK,
     count_from,
@@ -32,7 +32,7 @@ def _softmax(dtype: torch.dtype) -> Callable[..., None]:
         slope: Stored, each: Reals,
     ) -> None:  # fmt: skip
         zero = zeros(logits, BLOCK)
-        for row in range(*even_share(rows, task, tasks)):
+        for row in range(*task_range(rows, task, tasks)):
             at, top, summed, matched = row * width, zero - np.inf, zero, zero
             for col in range(0, width, BLOCK):
                 z = load_block(logits, at + col, width - col)

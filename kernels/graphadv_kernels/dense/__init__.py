@@ -152,7 +152,7 @@ def _fused_backward(ctx: Any, grad: Tensor, x: Any, weight: Any, out: Any) -> tu
         elif wants_x and (product := _product(part, weight, target, backend)) is not target:
             target.copy_(product)
         if rows is not None:
-            dweight = added(dweight, body.moments(part, rows.contiguous()) if wide else part.t() @ rows)
+            dweight = added(dweight, body.weight_gradient(part, rows.contiguous()) if wide else part.t() @ rows)
         if wants_bias:
             dbias = added(dbias, part.sum(0))
     return dx, dweight, dbias

@@ -9,7 +9,7 @@ from graphadv_kernels.runtime.launcher import Reals, Stored, kernel, task_count
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.noise import mix
 from graphadv_kernels.runtime.products import four_rows
-from graphadv_kernels.runtime.shares import even_share
+from graphadv_kernels.runtime.tasks import task_range
 from graphadv_kernels.runtime.vectors import BLOCK, count_from, given, load_block, store_block, where
 
 _PANEL = 128  # rows of both factors that stay in the cache
@@ -24,7 +24,7 @@ def _activate(dtype: torch.dtype) -> Callable[..., None]:
         gate: Stored, relu: bool, drop: int, scale: float, key: int, first_row: int,
     ) -> None:  # fmt: skip
         per_row = (width + BLOCK - 1) // BLOCK
-        first, stop = even_share(rows * per_row, task, tasks)
+        first, stop = task_range(rows * per_row, task, tasks)
         for row in range(first // per_row, (stop + per_row - 1) // per_row):
             row_bits = mix((first_row + row) ^ key)
             for block in range(max(first - row * per_row, 0), min(stop - row * per_row, per_row)):
@@ -60,7 +60,7 @@ def _product(dtype: torch.dtype) -> Callable[..., None]:
         task: int, tasks: int, rows: int, depth: int, width: int, x: Reals, matrix: Reals, bias: Reals,
         relu: bool, out: Reals,
     ) -> None:  # fmt: skip
-        first, stop = even_share(rows, task, tasks)
+        first, stop = task_range(rows, task, tasks)
         for top in range(first, stop, 4):
             for col in range(0, width, BLOCK):
                 sums = four_rows(x, top * depth, depth, 1, stop - top, matrix, col, width, width - col, depth)
@@ -74,11 +74,11 @@ def _product(dtype: torch.dtype) -> Callable[..., None]:
 
 
 @kernel
-def _moments(dtype: torch.dtype) -> Callable[..., None]:
+def _weight_gradient(dtype: torch.dtype) -> Callable[..., None]:
     """gradᵀ · x. A task owns a range of rows, and `parts[task]` for their sum."""
 
     def body(task: int, tasks: int, rows: int, height: int, width: int, grad: Reals, x: Reals, parts: Reals) -> None:
-        first, stop = even_share(rows, task, tasks)
+        first, stop = task_range(rows, task, tasks)
         for row in range(first, max(stop, first + 1), _PANEL):
             depth = min(_PANEL, stop - row)
             for col in range(0, width, BLOCK):
@@ -99,9 +99,9 @@ def product(x: Tensor, matrix: Tensor, bias: Tensor | None, relu: bool, out: Ten
     _product(x.dtype)(task_count(rows * depth * (width // 32 + 1) // 4), rows, depth, width, x, matrix, bias, relu, out)
 
 
-def moments(grad: Tensor, x: Tensor) -> Tensor:
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     (rows, height), width = grad.shape, x.shape[1]
     tasks = min(task_count(rows * height // 2), 4 if height * width > 1 << 14 else 16)
     parts = empty((tasks, height, width), x)
-    _moments(x.dtype)(tasks, rows, height, width, grad, x, parts)
+    _weight_gradient(x.dtype)(tasks, rows, height, width, grad, x, parts)
     return parts.sum(0)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphadv_kernels.aggregate import Adjacency, check_values
-from graphadv_kernels.aggregate.sums import spread_rows, sum_rows
+from graphadv_kernels.aggregate.sums import broadcast_rows, sum_rows
 from graphadv_kernels.edge_softmax import reference
 from graphadv_kernels.graph import Graph
 from graphadv_kernels.graph.csr import CSR
@@ -37,9 +37,9 @@ def attention(
     1 on every node that is both a source and a target. Returns the edges' and the loops' shares.
     """
     graph, real = adjacency.graph, sum_dtype(source.dtype)
-    scores, loops = spread_rows(source.to(real), graph.outgoing, graph.backend), None
+    scores, loops = broadcast_rows(source.to(real), graph.outgoing, graph.backend), None
     if target is not None:
-        scores = scores + spread_rows(target.to(real), graph.incoming, graph.backend)
+        scores = scores + broadcast_rows(target.to(real), graph.incoming, graph.backend)
     if self_loops:
         both = min(graph.num_sources, graph.num_targets)
         loops = source[:both].to(real)
@@ -85,7 +85,7 @@ def _backward(ctx: Any, grad: Tensor, loop_grad: Tensor) -> tuple[Tensor | None,
     weight, on_edges, on_loops = ctx.saved_tensors
     own = grad * on_edges
     total = sum_rows(own, *ctx.rows) + loop_grad * on_loops
-    shared = on_edges * spread_rows(total, *ctx.rows)
+    shared = on_edges * broadcast_rows(total, *ctx.rows)
     return (
         own - (shared if weight is None else shared * weight[:, None]),
         -shared.sum(1) if ctx.needs_input_grad[1] else None,

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphadv_kernels.edge_softmax.reference import EXPONENT_LIMIT
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, kernel, task_count
-from graphadv_kernels.runtime.shares import row_share
+from graphadv_kernels.runtime.tasks import task_rows
 from graphadv_kernels.runtime.vectors import given
 
 
@@ -24,7 +24,7 @@ def _shares(dtype: torch.dtype) -> Callable[..., None]:
         scores: Reals, weight: Reals, loops: Reals, on_edges: Reals, on_loops: Reals,
     ) -> None:  # fmt: skip
         nothing = real(-np.inf)
-        for row in range(*row_share(ptr, rows, task, tasks)):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
             skipped = row if given(loops) else -1
             for head in range(heads):
                 top = own = loops[row * heads + head] if given(loops) else nothing

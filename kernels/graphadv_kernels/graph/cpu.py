@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count, thread_count
 from graphadv_kernels.runtime.memory import empty
-from graphadv_kernels.runtime.shares import even_share
+from graphadv_kernels.runtime.tasks import task_range
 from graphadv_kernels.runtime.vectors import given
 
 
@@ -20,7 +20,7 @@ def _survey(dtype: torch.dtype) -> Callable[..., None]:
         flags: Int32s, missing: Reals,
     ) -> None:  # fmt: skip
         valid = by_source = by_target = True
-        for edge in range(*even_share(edges, task, tasks)):
+        for edge in range(*task_range(edges, task, tasks)):
             source, target, before = ends[edge], ends[edges + edge], max(edge - 1, 0)
             inside = (source >= 0) & (source < sources) & (target >= 0) & (target < targets)
             valid &= inside
@@ -46,7 +46,7 @@ def _place(dtype: torch.dtype) -> Callable[..., None]:
         task: int, tasks: int, row: Stored, col: Stored, edges: int, rows: int, cursor: Int32s,
         col_out: Int32s, eid: Int32s,
     ) -> None:  # fmt: skip
-        for edge in range(*even_share(edges, task, tasks)):
+        for edge in range(*task_range(edges, task, tasks)):
             counter = task * rows + row[edge]
             slot = cursor[counter]
             cursor[counter] = slot + 1

@@ -1,10 +1,10 @@
 """Compiles Numba kernels and runs them on torch's own threads.
 
-A kernel is serial code, `body(task, tasks, ...)`, that does one of `tasks` shares of the work.
-A thread first claims shares of its own range, the one that torch's operators give it too, so that
-rows stay in one core's cache. Then it helps the others. A result never depends on who ran a share.
+A kernel is serial code, `body(task, tasks, ...)`, that does one of `tasks` parts of the work.
+A thread first claims tasks from its own range, the one that torch's operators give it too, so that
+rows stay in one core's cache. Then it helps the others. A result never depends on who ran a task.
 Numba's thread pool is never started: it would compete with torch's, change torch's thread count
-and abort in forked workers.
+and abort in forked workers. This is the only module that uses private parts of Numba.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 # Annotations of kernel arguments. Each is a bare pointer; None arrives as the null pointer.
 Int32s = Annotated[Any, "int32"]
@@ -31,6 +31,10 @@ Int64s = Annotated[Any, "int64"]
 Bytes = Annotated[Any, "uint8"]
 Stored = Annotated[Any, "stored"]  # the kernel's dtype; bf16 travels as uint16
 Reals = Annotated[Any, "real"]  # the type that the kernel's dtype is summed in
+
+# Kernels allocate nothing, so Numba's reference counting is turned off. Its only switch is private.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+device_function = register_jitable(forceinline=True, **_OPTIONS)  # marks a function that kernels may call
 
 _STORED = {torch.float32: "float32", torch.float64: "float64", torch.bfloat16: "uint16"}
 _STORED |= {torch.int32: "int32", torch.int64: "int64"}
@@ -60,7 +64,7 @@ if _openmp is not None:
 
 
 def task_count(work: int) -> int:
-    """How many shares a job is cut into. It does not depend on the number of threads.
+    """How many tasks a job is cut into. It does not depend on the number of threads.
 
     A power of two lets the threads' ranges meet where torch's do.
     """
@@ -86,7 +90,7 @@ class Kernel:
         # Passed as globals, these stay out of Numba's cache key, which the name stands in for.
         scope = {
             "__name__": __name__,
-            "_body": numba.njit(body, error_model="numpy", no_cpython_wrapper=True, _nrt=False),
+            "_body": numba.njit(body, no_cpython_wrapper=True, **_OPTIONS),
             "_arguments": _unpacker(kinds),
             **{name: globals()[name] for name in ("_claim", "_own_range", "_COUNTERS", "_LINE")},
         }

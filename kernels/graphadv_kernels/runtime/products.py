@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphadv_kernels.runtime.shares import device_function
+from graphadv_kernels.runtime.launcher import device_function
 from graphadv_kernels.runtime.vectors import BLOCK, load_block, zeros
 
 

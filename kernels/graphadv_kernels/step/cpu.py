@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
-from graphadv_kernels.runtime.launcher import Int32s, Reals, kernel, task_count
+from graphadv_kernels.runtime.launcher import Int32s, Reals, device_function, kernel, task_count
 from graphadv_kernels.runtime.noise import pair_bits, signed_unit
-from graphadv_kernels.runtime.shares import device_function, even_share, row_share, with_sign
+from graphadv_kernels.runtime.tasks import task_range, task_rows, with_sign
 from graphadv_kernels.runtime.vectors import BLOCK, given, load_block, prefetch, store_block, where, zeros
 
 
@@ -32,7 +32,7 @@ def _sign_step(dtype: torch.dtype) -> Callable[..., None]:
         eps_each: Reals, step: float, step_each: Reals, lower: float, upper: float,
     ) -> None:  # fmt: skip
         zero = zeros(value, BLOCK)
-        for block in range(*even_share((count + BLOCK - 1) // BLOCK, task, tasks)):
+        for block in range(*task_range((count + BLOCK - 1) // BLOCK, task, tasks)):
             at = block * BLOCK
             left = count - at
             bound = load_block(eps_each, at, left) if given(eps_each) else zero + eps
@@ -55,7 +55,7 @@ def _graph_step(dtype: torch.dtype) -> Callable[..., None]:
         fraction: float, upper: float, key: int, corners: bool, degree: Reals,
     ) -> None:  # fmt: skip
         zero, last_slot = real(0), ptr[rows] - 1
-        for row in range(*row_share(ptr, rows, task, tasks)):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
             summed = 0.0
             for slot in range(ptr[row], ptr[row + 1]):
                 other: Any = np.int64(col[slot])

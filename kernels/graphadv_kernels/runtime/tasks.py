@@ -1,13 +1,10 @@
-"""Helpers inside Numba kernels: a task's share of the work, signs and noise."""
+"""Helpers inside Numba kernels: a task's range of the work, signs and noise."""
 
 from typing import Any
 
-from numba.extending import register_jitable
-
 from graphadv_kernels.runtime import noise
+from graphadv_kernels.runtime.launcher import device_function
 from graphadv_kernels.runtime.vectors import where
-
-device_function = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
 
 for _function in (noise.mix, noise.pair_bits, noise.signed_unit):
     device_function(_function)
@@ -22,7 +19,7 @@ def with_sign(size: Any, of: Any) -> Any:
 
 
 @device_function
-def even_share(count: int, task: int, tasks: int) -> tuple[int, int]:
+def task_range(count: int, task: int, tasks: int) -> tuple[int, int]:
     """A task's range of `count` items of equal cost."""
     return count * task // tasks, count * (task + 1) // tasks
 
@@ -40,7 +37,7 @@ def _first_row(ptr: Any, rows: int, cost: int) -> int:
 
 
 @device_function
-def row_share(ptr: Any, rows: int, task: int, tasks: int) -> tuple[int, int]:
+def task_rows(ptr: Any, rows: int, task: int, tasks: int) -> tuple[int, int]:
     """A task's range of rows. All ranges hold about as many edges, however skewed the degrees."""
-    low, high = even_share(ptr[rows] + _ROW_COST * rows, task, tasks)
+    low, high = task_range(ptr[rows] + _ROW_COST * rows, task, tasks)
     return _first_row(ptr, rows, low), _first_row(ptr, rows, high)
