@@ -8,8 +8,8 @@ from graphadv_kernels.aggregate.hops import FUSED_WIDTH, FusedHops, hop_by_hop
 from graphadv_kernels.aggregate.operator import aggregate_op, edge_dot_op
 from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.graph import Graph
-from graphadv_kernels.runtime.backends import sum_dtype, widened
-from graphadv_kernels.runtime.operators import is_traced
+from graphadv_kernels.runtime.backends import sum_dtype
+from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float64, torch.float16)
 _Factors = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -54,17 +54,20 @@ class Adjacency:
     def aggregate(self, x: Tensor, norm: str | None = None, self_loops: bool | float | Tensor = False) -> Tensor:
         """See `graphadv_kernels.aggregate`."""
         graph, factors = self.graph, self._factors(x, norm, self_loops)
-        if graph.backend == "reference" or 0 in x.shape[1:]:
+        backend = graph.backend
+        if backend == "reference" or 0 in x.shape[1:]:
             return reference.aggregate(graph.incoming, x, *factors, norm == "sym")
-        if x.dtype == torch.float16 and graph.backend == "cpu":
+        if x.dtype == torch.float16 and backend == "cpu":
             return aggregate_op(x.float(), *factors, graph.topology, norm == "sym", "cpu").half()
-        return aggregate_op(x, *factors, graph.topology, norm == "sym", graph.backend)
+        return aggregate_op(x, *factors, graph.topology, norm == "sym", backend)
 
     def hops(self, x: Tensor, hop_weights: Tensor, norm: str | None, self_loops: bool) -> Tensor:
         """Σ hop_weights[k] · Âᵏ · x, where Â is `aggregate` with these options on a square graph."""
         graph = self.graph
         narrow = x.dim() == 2 and 0 < x.shape[1] * (len(hop_weights) - 1) <= FUSED_WIDTH
-        if not narrow or graph.backend == "reference" or x.dtype == torch.float16 or is_traced(x):
+        inputs = x, hop_weights, self.weight, self.degree
+        special = needs_reference(*inputs) or is_traced(*inputs)
+        if special or not narrow or graph.backend == "reference" or x.dtype == torch.float16:
             return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, hop_weights)
         if graph.num_sources != graph.num_targets:
             raise ValueError(f"hops need a square graph, not {graph}")
@@ -77,7 +80,7 @@ class Adjacency:
         check_values("x", x, graph, graph.num_sources, "source nodes", (2, 3))
         real, weight = sum_dtype(x.dtype), self.weight
         loops = self.loops(self_loops, real)
-        if graph.num_sources != graph.num_targets and (norm == "sym" or loops is not None):
+        if (norm == "sym" or loops is not None) and graph.num_sources != graph.num_targets:
             raise ValueError(f"norm='sym' and self_loops need a square graph, not {graph}")
         if weight is not None and weight.dtype != real:
             weight = weight.to(real)
@@ -100,8 +103,7 @@ class Adjacency:
         real = x.dtype if x.dtype == torch.bfloat16 else sum_dtype(x.dtype)
         x, y = x.to(real), y.to(real)
         if graph.backend == "reference" or 0 in x.shape[1:]:
-            source, target = graph.incoming.ends()
-            return (widened(x)[source] * y[target]).sum(-1)
+            return reference.edge_dot(graph.incoming, x, y)
         return edge_dot_op(x, y, graph.topology, graph.backend)
 
     def scale(self, norm: str, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor:
@@ -109,7 +111,7 @@ class Adjacency:
         if norm not in _POWERS:
             raise ValueError(f"norm must be None, 'sym' or 'row', not {norm!r}")
         mode = (torch.is_grad_enabled(), torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
-        key = None if isinstance(self_loops, Tensor) else (norm, float(self_loops), dtype, mode)
+        key = None if isinstance(self_loops, Tensor) or needs_reference() else (norm, float(self_loops), dtype, mode)
         if key in self._scales:
             return self._scales[key]
         degree, loops = self._degree(dtype), self.loops(self_loops, dtype)
@@ -128,7 +130,7 @@ class Adjacency:
         if self.degree is not None:
             return self.degree.to(dtype)
         if self.weight is None:
-            return incoming.ptr.diff().to(dtype)
+            return incoming.degrees().to(dtype)
         return sum_rows(self.weight.to(dtype), incoming, backend)
 
     def loops(self, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor | None:
@@ -152,7 +154,7 @@ def check_values(name: str, values: Tensor, graph: Graph, count: int, of: str, d
     if values.dim() not in dims:
         shape = tuple(values.shape)
         raise ValueError(f"{name} must have {dims[0]} or {dims[1]} dimensions, not shape {shape}")
-    if values.shape[0] != count:
+    if not torch.jit.is_tracing() and values.shape[0] != count:
         raise ValueError(f"{name} has {values.shape[0]} rows, but the graph has {count} {of}")
     if values.device != graph.device:
         raise ValueError(f"{name} is on {values.device}, but the graph is on {graph.device}")

@@ -14,6 +14,7 @@ from torch import Tensor
 from graphadv_kernels.aggregate.operator import aggregate_backward_op, aggregate_op
 from graphadv_kernels.graph.csr import directions
 from graphadv_kernels.runtime.backends import bodies, widened
+from graphadv_kernels.runtime.dispatch import two_way_backward
 from graphadv_kernels.runtime.memory import empty
 
 FUSED_WIDTH = 128  # of all hops together
@@ -44,6 +45,7 @@ class FusedHops(torch.autograd.Function):
         return torch.mm(hop_weights[None].to(x.dtype), states.flatten(1)).view(x.shape)
 
     @staticmethod
+    @two_way_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, states = ctx.saved_tensors
         wanted, (topology, symmetric, backend) = ctx.needs_input_grad[:5], ctx.rest

@@ -161,6 +161,16 @@ def _aggregate_fake(x: Tensor, weight: Any, scale: Any, loops: Any, topology: An
     return x.new_empty(directions(topology)[0].rows, *x.shape[1:])
 
 
-aggregate_op = Operator("aggregate", _aggregate, _aggregate_fake, _save, _backward)
+def _aggregate_reference(x: Tensor, weight: Any, scale: Any, loops: Any, topology: Any, *flags: Any) -> Tensor:
+    return reference.aggregate(directions(topology)[0], x, weight, scale, loops, flags[0])
+
+
+def _edge_dot_reference(x: Tensor, y: Tensor, topology: Any, backend: str) -> Tensor:
+    return reference.edge_dot(directions(topology)[0], x, y)
+
+
+aggregate_op = Operator("aggregate", _aggregate, _aggregate_fake, _save, _backward, reference=_aggregate_reference)
 aggregate_backward_op = Operator("aggregate_backward", _aggregate_backward, _aggregate_backward_fake)
-edge_dot_op = Operator("edge_dot", _edge_dot, _edge_dot_fake, _edge_dot_save, _edge_dot_backward)
+edge_dot_op = Operator(
+    "edge_dot", _edge_dot, _edge_dot_fake, _edge_dot_save, _edge_dot_backward, reference=_edge_dot_reference
+)

@@ -3,12 +3,26 @@
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
-from graphadv_kernels.runtime.backends import sum_dtype
+from graphadv_kernels.runtime.backends import widened
+
+
+def _scatter_sum(values: Tensor, target: Tensor, rows: int) -> Tensor:
+    """Unlike `index_add`, `scatter_add` exports to ONNX with repeated indices."""
+    index = target.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+    return values.new_zeros((rows, *values.shape[1:])).scatter_add(0, index, values)
 
 
 def degree(incoming: CSR, weight: Tensor) -> Tensor:
-    _, target = incoming.ends()
-    return weight.new_zeros(incoming.rows, *weight.shape[1:]).index_add(0, target, weight)
+    return _scatter_sum(weight, incoming.ends()[1], incoming.rows)
+
+
+def broadcast(incoming: CSR, values: Tensor) -> Tensor:
+    return values.index_select(0, incoming.ends()[1])
+
+
+def edge_dot(incoming: CSR, x: Tensor, y: Tensor) -> Tensor:
+    source, target = incoming.ends()
+    return (widened(x).index_select(0, source) * y.index_select(0, target)).sum(-1)
 
 
 def coefficients(
@@ -26,10 +40,10 @@ def aggregate(
     incoming: CSR, x: Tensor, weight: Tensor | None, scale: Tensor | None, loops: Tensor | None, symmetric: bool
 ) -> Tensor:
     source, target = incoming.ends()
-    values = x.to(sum_dtype(x.dtype))
+    values = widened(x)
     if weight is None:
-        weight = values.new_ones(incoming.edges, *x.shape[1:-1])
+        weight = values.new_ones((incoming.edges, *x.shape[1:-1]))
     weight, loops = coefficients(incoming, weight, scale, loops, symmetric)
     messages = weight.unsqueeze(-1) * values.index_select(0, source)
-    out = values.new_zeros(incoming.rows, *x.shape[1:]).index_add(0, target, messages)
+    out = _scatter_sum(messages, target, incoming.rows)
     return (out if loops is None else out + loops.unsqueeze(-1) * values).to(x.dtype)

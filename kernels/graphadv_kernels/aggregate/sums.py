@@ -22,7 +22,7 @@ def sum_rows(values: Tensor, csr: CSR, backend: str) -> Tensor:
 def broadcast_rows(values: Tensor, csr: CSR, backend: str) -> Tensor:
     """For each edge, its row's value. Unlike indexing, its derivative needs no atomics."""
     if backend == "reference":
-        return values[csr.ends()[1]]
+        return reference.broadcast(csr, values)
     return edge_broadcast(values, list(csr), backend)
 
 
@@ -54,6 +54,7 @@ edge_sum: Operator = Operator(
     lambda values, csr, backend: values.new_empty(CSR._make(csr).rows, *values.shape[1:]),
     _save,
     lambda ctx, grad: (edge_broadcast(grad, *ctx.rest), None, None),
+    reference=lambda values, csr, backend: reference.degree(CSR._make(csr), values),
 )
 edge_broadcast: Operator = Operator(
     "edge_broadcast",
@@ -61,4 +62,5 @@ edge_broadcast: Operator = Operator(
     lambda values, csr, backend: values.new_empty(CSR._make(csr).edges, *values.shape[1:]),
     _save,
     lambda ctx, grad: (edge_sum(grad, *ctx.rest), None, None),
+    reference=lambda values, csr, backend: reference.broadcast(CSR._make(csr), values),
 )

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from graphadv_kernels.cross_entropy import reference
 from graphadv_kernels.runtime.backends import bodies, sum_dtype
+from graphadv_kernels.runtime.dispatch import is_traced, needs_reference, two_way_backward
 from graphadv_kernels.runtime.memory import empty
 
 
 def sharpened(logits: Tensor, temperature: float, backend: str) -> tuple[Tensor, Tensor]:
     """softmax(logits / temperature), and its mean entropy."""
-    if _plain(logits, backend) or logits.requires_grad:
+    if _plain(backend, logits) or logits.requires_grad:
         return reference.sharpened(logits, temperature)
     real = sum_dtype(logits.dtype)
     target, each = empty(logits.shape, logits, real), empty(logits.shape[:1], logits, real)
@@ -33,12 +34,14 @@ def softmax(logits: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, target: Tensor, backend: str) -> Tensor:
     """The mean of −⟨target, log softmax(logits)⟩. Each row of `target` sums to 1."""
-    if _plain(logits, backend) or target.requires_grad:
+    if _plain(backend, logits, target) or target.requires_grad:
         return reference.cross_entropy(logits, target)
     return _CrossEntropy.apply(logits, target.to(sum_dtype(logits.dtype)).contiguous(), backend)
 
 
-def _plain(logits: Tensor, backend: str) -> bool:
+def _plain(backend: str, logits: Tensor, *others: Tensor) -> bool:
+    if needs_reference(logits, *others) or is_traced(logits, *others):
+        return True
     return backend == "reference" or logits.dtype == torch.float16 or logits.numel() == 0
 
 
@@ -51,6 +54,7 @@ class _CrossEntropy(torch.autograd.Function):
         return each.mean()
 
     @staticmethod
+    @two_way_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         logits, target, slope = ctx.saved_tensors
         if torch.is_grad_enabled():

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from graphadv_kernels.dense import reference
 from graphadv_kernels.runtime.backends import bodies, sum_dtype, widened
+from graphadv_kernels.runtime.dispatch import is_traced, needs_reference, two_way_backward
 from graphadv_kernels.runtime.memory import empty
-from graphadv_kernels.runtime.operators import is_traced
+from graphadv_kernels.runtime.torch_private import onednn_linear
 
 _CHUNK_BYTES = 3 << 20  # so much of a product is still in the cache for the next pass over it
 # For fp32, torch's `mm` calls MKL, which uses half of the width of AMD's AVX-512 CPUs. Our own
@@ -36,16 +37,16 @@ def dense(
     """`x` is rows × width. The product is taken in autocast's type, or else in that of `x`."""
     if weight is not None:
         device = "cpu" if x.is_cpu else x.device.type
-        if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(device))
-        if weight.shape[1] != x.shape[1] or weight.is_cpu != x.is_cpu:
+        if weight.is_cpu != x.is_cpu or (not torch.jit.is_tracing() and weight.shape[1] != x.shape[1]):
             raise ValueError(
                 f"x is {tuple(x.shape)} on {x.device}, but the layer takes {weight.shape[1]} columns on {weight.device}"
             )
         weight = weight if weight.dtype == x.dtype else weight.to(x.dtype)
     if bias is not None:
         bias = (bias if bias.dtype == sum_dtype(x.dtype) else bias.to(sum_dtype(x.dtype))).contiguous()
-    if is_traced(x):  # the compiler fuses these by itself
+    if needs_reference(x, weight, bias) or is_traced(x, weight, bias):  # a compiler fuses these by itself
         x = reference.activated(x if weight is None else F.linear(x, weight), bias, relu, 0, 1, 0)
         return F.dropout(x, dropout) if dropout else x
     drop = round(dropout * 2**24)
@@ -82,7 +83,7 @@ def _is_small(weight: Tensor) -> bool:
 def _product(x: Tensor, weight: Tensor, out: Tensor, backend: str) -> Tensor:
     """x · weightᵀ, which is either `out` or a temporary."""
     if _wide_fp32(x, backend) and x.numel() * len(weight) > 1 << 23:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return onednn_linear(x, weight)
     return torch.mm(x, weight.t(), out=out)
 
 
@@ -113,6 +114,7 @@ class _Dense(torch.autograd.Function):
         return out
 
     @staticmethod
+    @two_way_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, out = ctx.saved_tensors
         if not torch.is_grad_enabled():

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphadv_kernels.graph.csr import CSR, PIECE_EDGES, directions, schedule
+from graphadv_kernels.graph.csr import CSR, PIECE_EDGES, EdgeList, directions, schedule
 from graphadv_kernels.runtime.backends import bodies, resolve_backend
-from graphadv_kernels.runtime.operators import Operator, is_traced
+from graphadv_kernels.runtime.dispatch import is_recorded, is_traced, needs_reference
+from graphadv_kernels.runtime.operators import Operator
+from graphadv_kernels.runtime.torch_private import has_storage, without_transforms
 
 MAX_SIZE = 2**31 - 1024  # nodes or edges: slots are int32, with room to read a tile ahead
 
@@ -24,8 +26,11 @@ class Graph:
     def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int], backend: str = "auto") -> None:
         sources, targets = _check(edge_index, num_nodes)
         backend = resolve_backend(backend, edge_index.device)
-        if is_traced(edge_index):
-            missing, *topology = _sort_op(edge_index, sources, targets, backend)
+        traced = is_traced(edge_index)
+        if is_recorded() or edge_index.is_meta or not (traced or has_storage(edge_index)):
+            self._adopt(*_unsorted(edge_index, sources, targets), "reference")
+        elif traced:
+            missing, *topology = _sort_op.registered(edge_index, sources, targets, backend)
             if backend != "triton":
                 topology[3] = topology[7] = None
             self._adopt(*directions(topology), missing, backend)
@@ -40,16 +45,21 @@ class Graph:
         return graph
 
     def _adopt(self, incoming: CSR, outgoing: CSR, missing_loops: Tensor, backend: str) -> None:
-        self.incoming, self.outgoing, self.backend = incoming, outgoing, backend
+        self.incoming, self.outgoing, self._backend = incoming, outgoing, backend
         self.missing_loops = missing_loops  # fp32: 1 for a target without a self-loop, else 0
         self.topology: list[Any] = [*incoming, *outgoing]
         self.num_sources, self.num_targets = outgoing.rows, incoming.rows
         self.num_edges, self.device = incoming.edges, incoming.ptr.device
 
+    @property
+    def backend(self) -> str:
+        """The back end for a call that is made now: "reference" under a transform or a tracer."""
+        return "reference" if needs_reference() else self._backend
+
     def reversed(self) -> "Graph":
         """The same edges in the same order, pointing the other way. Nothing is sorted again."""
         missing = torch.nn.functional.pad(self.missing_loops, (0, self.num_sources - self.num_targets), value=1)
-        return Graph.from_sorted(self.outgoing, self.incoming, missing, self.backend)
+        return Graph.from_sorted(self.outgoing, self.incoming, missing, self._backend)
 
     def edge_index(self) -> Tensor:
         """The edges as they were given, 2 × edges, as int64."""
@@ -58,7 +68,7 @@ class Graph:
     def __repr__(self) -> str:
         return (
             f"Graph(sources={self.num_sources}, targets={self.num_targets}, "
-            f"edges={self.num_edges}, backend={self.backend!r})"
+            f"edges={self.num_edges}, backend={self._backend!r})"
         )
 
 
@@ -67,13 +77,15 @@ def scheduled(ptr: Tensor, col: Tensor, eid: Tensor | None, backend: str) -> CSR
 
 
 def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
+    sizes: Any = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
+    if torch.jit.is_tracing():  # sizes are tensors there, and reading them would fix them in the trace
+        return sizes
     if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
         raise ValueError(f"edge_index must be a dense tensor, not {type(edge_index).__name__}")
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
         raise ValueError(f"edge_index must have shape (2, edges), not {tuple(edge_index.shape)}")
     if edge_index.dtype not in (torch.int64, torch.int32):
         raise ValueError(f"edge_index must be int64 or int32, not {edge_index.dtype}")
-    sizes = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
     try:
         sources, targets = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in sizes)
     except (TypeError, ValueError):
@@ -85,10 +97,23 @@ def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
     return sources, targets  # type: ignore[return-value]
 
 
+def _unsorted(edge_index: Tensor, sources: int, targets: int) -> tuple[CSR, CSR, Tensor]:
+    source, target = edge_index[0], edge_index[1]
+    incoming = EdgeList.of(target, source, targets)
+    loops = source.new_zeros(targets).scatter_add(0, incoming.row, (source == target).to(source.dtype))
+    return incoming, EdgeList.of(source, target, sources), (loops == 0).float()
+
+
 def _sort(edge_index: Tensor, sources: int, targets: int, backend: str) -> tuple[CSR, CSR, Tensor]:
-    if torch.is_inference_mode_enabled():  # a graph built there must serve training later
+    """A graph that is built in inference mode or inside a transform must serve training later."""
+    if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return _sort(edge_index, sources, targets, backend)
+    with without_transforms():
+        return _sorted(edge_index, sources, targets, backend)
+
+
+def _sorted(edge_index: Tensor, sources: int, targets: int, backend: str) -> tuple[CSR, CSR, Tensor]:
     body = bodies("graph", backend)
     edge_index = edge_index.contiguous()
     valid, by_source, by_target, missing = body.survey(edge_index, sources, targets)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.graph import Graph, scheduled
-from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.graph.csr import CSR, EdgeList
 from graphadv_kernels.runtime.backends import bodies
 
 
@@ -39,6 +39,8 @@ def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
     """A square graph with its edges sorted by target and source, and each pair listed once."""
     nodes, backend, outgoing = graph.num_targets, graph.backend, graph.outgoing
     group = bodies("graph", backend).group
+    if isinstance(outgoing, EdgeList):
+        outgoing = CSR(*group(outgoing.row, outgoing.col, nodes, False), None)  # type: ignore[call-arg]
     ptr, source, order = group(outgoing.col, outgoing.row_of_slot(), nodes, False)
     if outgoing.eid is not None:
         order = outgoing.eid.index_select(0, order)

@@ -25,15 +25,38 @@ class CSR(NamedTuple):
     def edges(self) -> int:
         return self.col.shape[0]
 
+    def degrees(self) -> Tensor:
+        """How many edges each row has."""
+        return self.ptr[1:] - self.ptr[:-1]
+
     def row_of_slot(self) -> Tensor:
-        return torch.repeat_interleave(self.ptr.diff(), output_size=self.edges)
+        return torch.repeat_interleave(self.degrees(), output_size=self.edges)
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """Each edge's column and row as int64, in the caller's order."""
         ends = torch.stack([self.col, self.row_of_slot()]).long()
         if self.eid is not None:
-            ends = torch.empty_like(ends).index_copy(1, self.eid.long(), ends)
+            ends = torch.empty_like(ends).scatter(1, self.eid.long().expand_as(ends), ends)
         return ends[0], ends[1]
+
+
+class EdgeList(CSR):
+    """Edges left in the caller's order, for tracers and transforms. Only the reference back end reads them."""
+
+    row: Tensor
+
+    @classmethod
+    def of(cls, row: Tensor, col: Tensor, rows: int) -> "EdgeList":
+        row, col = row.to(torch.int64, copy=True), col.to(torch.int64, copy=True)
+        edges = cls(row.new_zeros(rows + 1).scatter_add(0, row + 1, torch.ones_like(row)).cumsum(0), col, None, None)
+        edges.row = row
+        return edges
+
+    def row_of_slot(self) -> Tensor:
+        return self.row
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        return self.col, self.row
 
 
 def directions(topology: Sequence[Any]) -> tuple[CSR, CSR]:

@@ -4,9 +4,12 @@ import importlib
 import importlib.util
 import os
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
+
+from graphadv_kernels.runtime.dispatch import materialised
 
 _MODULES = {"cpu": "cpu", "triton": "gpu", "reference": "reference"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -30,10 +33,29 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     return backend
 
 
+class _Bodies:
+    """A module of kernels. Every call into it passes here, so no kernel sees a tensor without memory."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self._module, name)
+
+        def call(*arguments: Any, **named: Any) -> Any:
+            if named:
+                named = {key: materialised(value) for key, value in named.items()}
+            return function(*map(materialised, arguments), **named)
+
+        setattr(self, name, call if callable(function) else function)
+        return getattr(self, name)
+
+
 @cache
 def bodies(operation: str, backend: str) -> Any:
-    """The module with an operation's kernels. Numba and Triton are imported on first use."""
-    return importlib.import_module(f"graphadv_kernels.{operation}.{_MODULES[backend]}")
+    """An operation's kernels. Numba and Triton are imported on first use."""
+    module = importlib.import_module(f"graphadv_kernels.{operation}.{_MODULES[backend]}")
+    return module if backend == "reference" else _Bodies(module)
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -25,6 +25,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
+from graphadv_kernels.runtime.torch_private import openmp
+
 # Annotations of kernel arguments. Each is a bare pointer; None arrives as the null pointer.
 Int32s = Annotated[Any, "int32"]
 Int64s = Annotated[Any, "int64"]
@@ -55,12 +57,7 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
-_torch = ctypes.CDLL(torch._C.__file__)
-_openmp, _thread_number = getattr(_torch, "GOMP_parallel", None), 0
-if _openmp is not None:
-    _thread_number = ctypes.cast(_torch.omp_get_thread_num, ctypes.c_void_p).value or 0
-    _openmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    _openmp.restype = None
+_openmp, _thread_number = openmp()
 
 
 def task_count(work: int) -> int:

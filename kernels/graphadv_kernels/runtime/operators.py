@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 
+from graphadv_kernels.runtime.dispatch import is_traced, needs_reference, two_way_backward
+
 
 class Operator:
     """Registers `function` as `torch.ops.graphadv.<name>`, with its shapes and its derivative.
 
     Tracers see the registered operator. Eager calls go straight to the function, because the
-    dispatcher takes longer than the kernels do on a small graph. The first argument is a tensor.
+    dispatcher takes longer than the kernels do on a small graph. `reference` is the same function
+    in plain PyTorch. An operator needs one if a backward pass calls it, as a transform may begin there.
     """
 
     def __init__(
@@ -21,12 +24,15 @@ class Operator:
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
         mutates: tuple[str, ...] = (),
+        reference: Callable[..., Any] | None = None,
     ) -> None:
+        self.name, self.reference = name, reference
         definition = torch.library.custom_op(f"graphadv::{name}", function, mutates_args=mutates)
         definition.register_fake(fake)
         self.registered = getattr(torch.ops.graphadv, name).default
         self.function = self.differentiable = function
         if save is not None and backward is not None:
+            backward = two_way_backward(backward)
             definition.register_autograd(_with_lists(backward), setup_context=_noting_lists(save))
 
             def forward(ctx: Any, *inputs: Any) -> Any:
@@ -38,18 +44,17 @@ class Operator:
             self.differentiable = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __call__(self, *inputs: Any) -> Any:
-        if is_traced(inputs[0]):
+        if needs_reference(*inputs):
+            if self.reference is None:
+                raise NotImplementedError(f"{self.name} cannot be transformed or traced here; use backend='reference'")
+            return self.reference(*inputs)
+        if is_traced(*inputs):
             return self.registered(*inputs)
         if torch.is_grad_enabled():
             for value in inputs:
                 if getattr(value, "requires_grad", False):
                     return self.differentiable(*inputs)
         return self.function(*inputs)
-
-
-def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` may be a tracer's stand-in, with no memory that a kernel could read."""
-    return torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
 
 
 def _noting_lists(save: Callable[..., None]) -> Callable[..., None]:

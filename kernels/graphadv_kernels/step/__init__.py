@@ -10,6 +10,7 @@ from graphadv_kernels.graph.canonical import Canonical
 from graphadv_kernels.runtime.backends import bodies, resolve_backend, sum_dtype
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.operators import Operator
+from graphadv_kernels.step import reference
 
 
 def sign_step_(
@@ -46,7 +47,7 @@ def sign_step_(
         raise ValueError(f"lower must not exceed upper, but they are {lower} and {upper}")
     backend, real = resolve_backend(backend, value.device), sum_dtype(value.dtype)
     with torch.no_grad():
-        work, grad, clean = (t.to(real).contiguous() for t in (value, grad, clean))
+        work, grad, clean = (t.to(real).resolve_neg().contiguous() for t in (value, grad, clean))
         sizes = (*_one_or_each(eps, real), *_one_or_each(step_size, real))
         sign_step_op(work, grad, clean, *sizes, float(lower), float(upper), backend)
         if work is not value:
@@ -95,4 +96,10 @@ def _sign_step(
     torch.autograd.graph.increment_version(value)
 
 
-sign_step_op = Operator("sign_step_", _sign_step, lambda *_: None, mutates=("value",))
+sign_step_op = Operator(
+    "sign_step_",
+    _sign_step,
+    lambda *_: None,
+    mutates=("value",),
+    reference=lambda *inputs: reference.sign_step(*inputs[:-1]),
+)

@@ -1,0 +1,81 @@
+"""When a kernel may run, and on which tensors.
+
+A kernel reads raw memory, so torch cannot see what it does. A call therefore takes one of three paths:
+
+- `needs_reference`: plain PyTorch, which every transform and exporter understands.
+- `is_traced`: the operator that is registered with `torch.library`, for `torch.compile` and `torch.export`.
+- Otherwise the kernel, with each tensor passed through `materialised`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphadv_kernels.runtime.torch_private import has_storage, in_fx_trace, in_transform, is_zero_tensor
+
+_ORDINARY = frozenset([Tensor, torch.nn.Parameter])
+_NOT_TENSORS = frozenset([type(None), bool, int, float, str, list, tuple])
+
+
+def needs_reference(*values: Any) -> bool:
+    """Whether a call on `values` must run as plain PyTorch. Nothing that it makes may be cached.
+
+    That is so under `torch.func`, forward-mode differentiation, `torch.jit.trace` and ONNX export,
+    and for meta tensors and the batched gradients of `is_grads_batched`.
+    """
+    if in_transform():
+        return True
+    if torch.compiler.is_compiling():
+        return is_recorded()
+    for value in values:
+        if type(value) in _ORDINARY and (value.is_meta or not has_storage(value)):
+            return True
+    return torch.jit.is_tracing()
+
+
+def is_recorded() -> bool:
+    """Whether `torch.jit.trace` or an ONNX export is recording a program that must run without us."""
+    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether a compiler is tracing, or any of `values` is a tensor subclass, which may have no memory."""
+    if torch.compiler.is_compiling():
+        return True
+    for value in values:
+        if type(value) not in _NOT_TENSORS and type(value) not in _ORDINARY and isinstance(value, Tensor):
+            return True
+    return in_fx_trace()
+
+
+def materialised(value: Any) -> Any:
+    """`value`, or a copy if its memory does not hold its values. A tensor that has no values is refused."""
+    if type(value) not in _ORDINARY:
+        if type(value) in _NOT_TENSORS or not isinstance(value, Tensor):
+            return value
+        if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"a kernel cannot read a {type(value).__name__}; use backend='reference'")
+    if value.is_meta:
+        raise TypeError("a kernel cannot read a meta tensor; use backend='reference'")
+    if is_zero_tensor(value):
+        return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
+    return value.resolve_neg() if value.is_neg() else value
+
+
+def two_way_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a backward pass that is fused with gradients disabled, and made of operators otherwise.
+
+    A transform can begin after the forward pass. Its gradients are sent the second way.
+    """
+
+    @functools.wraps(backward)
+    def wrapped(ctx: Any, *grads: Any) -> Any:
+        if needs_reference(*grads):
+            with torch.enable_grad():
+                return backward(ctx, *grads)
+        return backward(ctx, *grads)
+
+    return wrapped
