@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from graphadv_kernels.attend import reference
+from graphadv_kernels.attend.operator import attend_op
 from graphadv_kernels.graph import Graph
 from graphadv_kernels.graph.checks import check_features, operand, stored_dtype
 from graphadv_kernels.runtime.backends import sum_dtype
@@ -56,4 +57,6 @@ def attend(
         operand("keep", keep, graph, (graph.num_edges + loops, heads), real),
     )
     options = score, float(scale if score == "dot" else slope), loops
-    return reference.attend(graph.incoming, *inputs, *options).to(value.dtype)  # type: ignore[arg-type]
+    if graph.backend != "cpu" or 0 in (heads, width):
+        return reference.attend(graph.incoming, *inputs, *options).to(value.dtype)  # type: ignore[arg-type]
+    return attend_op(*inputs, graph.topology, graph.backend, *options)[0].to(value.dtype)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from graphadv_kernels.extreme import reference
+from graphadv_kernels.extreme.operator import extreme_op
 from graphadv_kernels.graph import Graph
 from graphadv_kernels.graph.checks import check_features, operand, stored_dtype
 from graphadv_kernels.runtime.backends import sum_dtype
@@ -26,4 +27,6 @@ def aggregate_extreme(
     weight = operand("edge_weight", edge_weight, graph, (graph.num_edges,), sum_dtype(x.dtype))
     inputs = x.to(stored_dtype(x, graph)), weight
     options = 1 if reduce == "max" else -1, skip_zeros
-    return reference.extreme(graph.incoming, *inputs, *options).to(x.dtype)
+    if graph.backend != "cpu" or 0 in x.shape[1:]:
+        return reference.extreme(graph.incoming, *inputs, *options).to(x.dtype)
+    return extreme_op(*inputs, graph.topology, graph.backend, *options)[0].to(x.dtype)

@@ -5,6 +5,7 @@ from torch import Tensor
 from graphadv_kernels.graph import Graph
 from graphadv_kernels.graph.checks import check_features, operand, stored_dtype
 from graphadv_kernels.messages import reference
+from graphadv_kernels.messages.operator import messages_op
 from graphadv_kernels.runtime.backends import sum_dtype
 
 
@@ -34,4 +35,6 @@ def aggregate_messages(
         operand("value", value, graph, (graph.num_sources, *row), stored),
         operand("edge_weight", edge_weight, graph, (graph.num_edges,), sum_dtype(stored)),
     )
-    return reference.messages(graph.incoming, *inputs, activation or "identity").to(x.dtype)
+    if graph.backend != "cpu" or 0 in row:
+        return reference.messages(graph.incoming, *inputs, activation or "identity").to(x.dtype)
+    return messages_op(*inputs, graph.topology, graph.backend, activation or "identity").to(x.dtype)

@@ -3,11 +3,13 @@
 A row of a feature matrix is one vector, so a sum over neighbours stays in registers. Widths are
 compile-time constants. A vector is padded with zeros to a power of two, and the padding is never
 read from memory or written to it. Vectors take the arithmetic, bit and ordering operators, with
-each other or with a scalar, which is converted to the vector's type.
+each other or with a scalar, which is converted to the vector's type. A vector may hold several
+heads, which lie side by side in memory and are each padded on their own; see `heads.py`.
 """
 
 import math
 import operator
+from collections.abc import Container
 from typing import Any
 
 from llvmlite import ir
@@ -21,10 +23,15 @@ _I32 = ir.IntType(32)
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, width: int) -> None:
-        self.dtype, self.width = dtype, width
-        self.lanes = max(4, 1 << (width - 1).bit_length())
-        super().__init__(f"Vector({dtype}, {width})")
+    def __init__(self, dtype: Any, width: int, heads: int = 1) -> None:
+        self.dtype, self.width, self.heads = dtype, width, heads
+        self.span = padded(width)  # the lanes of one head
+        self.lanes = max(4, self.span * padded(heads))
+        super().__init__(f"Vector({dtype}, {width}, {heads})")
+
+
+def padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 @register_model(Vector)
@@ -47,8 +54,9 @@ def _constant(element: Any, lanes: int, value: float) -> Any:
     return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
 
 
-def _mask(kind: Vector) -> Any:
-    flags = [lane < kind.width for lane in range(kind.lanes)]
+def _mask(kind: Vector, heads: Container[int] | None = None) -> Any:
+    heads = range(kind.heads) if heads is None else heads
+    flags = [lane % kind.span < kind.width and lane // kind.span in heads for lane in range(kind.lanes)]
     return ir.Constant(ir.VectorType(ir.IntType(1), kind.lanes), flags)
 
 
@@ -65,7 +73,11 @@ def _loaded_type(pointer: Any) -> Any:
 
 
 def _access(context: Any, builder: Any, kind: Vector, count: Any, access: Any) -> None:
-    """Call `access(mask)`. A run-time count masks only a row's last vector, as few CPUs can."""
+    """Call `access(mask, shift)`. A run-time count masks only a row's last vector, as few CPUs can."""
+    if kind.width < kind.span and count is None:
+        for head in range(kind.heads):  # each from an address that puts it into its own lanes
+            access(_mask(kind, [head]), head * (kind.width - kind.span))
+        return
     if count is None:
         access(_mask(kind))
         return
@@ -77,14 +89,19 @@ def _access(context: Any, builder: Any, kind: Vector, count: Any, access: Any) -
             access(builder.icmp_signed("<", ir.Constant(limit.type, [*range(kind.lanes)]), limit))
 
 
+def _address(builder: Any, args: Any, shift: int, stored: Any) -> Any:
+    offset = builder.add(args[1], args[1].type(shift))
+    return builder.bitcast(builder.gep(args[0], [offset]), stored.as_pointer())
+
+
 def _load(context: Any, builder: Any, signature: Any, args: Any, count: Any = None) -> Any:
     dtype, kind = signature.args[0].dtype, signature.return_type
     stored = ir.VectorType(context.get_value_type(dtype), kind.lanes)
-    address = builder.bitcast(builder.gep(args[0], [args[1]]), stored.as_pointer())
     result = cgutils.alloca_once(builder, stored)
+    builder.store(ir.Constant(stored, None), result)
 
-    def read(mask: Any) -> None:
-        operands = [address, _I32(1), mask, ir.Constant(stored, None)]
+    def read(mask: Any, shift: int = 0) -> None:
+        operands = [_address(builder, args, shift, stored), _I32(1), mask, builder.load(result)]
         name = f"llvm.masked.load.{_suffix(stored)}.p0"
         builder.store(_call(builder, name, stored, operands), result)
 
@@ -117,11 +134,10 @@ def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
     value, kind = args[2], signature.args[2]
     if signature.args[0].dtype == types.uint16:
         value = _to_bf16(context, builder, value)
-    address = builder.bitcast(builder.gep(args[0], [args[1]]), value.type.as_pointer())
 
-    def write(mask: Any) -> None:
+    def write(mask: Any, shift: int = 0) -> None:
         name = f"llvm.masked.store.{_suffix(value.type)}.p0"
-        _call(builder, name, ir.VoidType(), [value, address, _I32(1), mask])
+        _call(builder, name, ir.VoidType(), [value, _address(builder, args, shift, value.type), _I32(1), mask])
 
     _access(context, builder, kind, args[3] if len(args) > 3 else None, write)
 
@@ -130,6 +146,12 @@ def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
 def load(typing: Any, pointer: Any, offset: Any, width: Any) -> Any:
     """`pointer[offset : offset + width]`, with bf16 widened to fp32."""
     return Vector(_loaded_type(pointer), width.literal_value)(pointer, types.int64, width), _load
+
+
+@intrinsic
+def load_like(typing: Any, pointer: Any, offset: Any, like: Any) -> Any:
+    """`load` of a vector with the width and the heads of `like`."""
+    return like(pointer, types.int64, like), _load
 
 
 @intrinsic
@@ -211,7 +233,7 @@ def largest(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def exp(typing: Any, vector: Any) -> Any:
-    """eˣ for x ≤ 0. In fp32 it is 2ⁿ times a polynomial, as libm would take one element at a time."""
+    """eˣ for x ≤ 80. In fp32 it is 2ⁿ times a polynomial, as libm would take one element at a time."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         x, kind = args[0], args[0].type
@@ -231,6 +253,16 @@ def exp(typing: Any, vector: Any) -> Any:
             series = fma(series, rest, 1 / math.factorial(degree))
         power = builder.shl(builder.bitcast(shifted, ir.VectorType(_I32, kind.count)), _constant(_I32, kind.count, 23))
         return builder.select(vanishes, ir.Constant(kind, None), builder.fmul(series, builder.bitcast(power, kind)))
+
+    return vector(vector), emit
+
+
+@intrinsic
+def magnitude(typing: Any, vector: Any) -> Any:
+    """|x|, element by element."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.fabs.{_suffix(args[0].type)}", args[0].type, [args[0]])
 
     return vector(vector), emit
 
@@ -272,14 +304,14 @@ def given(typing: Any, pointer: Any) -> Any:
 
 
 def _define(operation: Any, on_floats: str, on_integers: str) -> None:
-    compares = on_floats in ("<", ">", "<=", ">=")
+    compares = on_floats in ("<", ">", "<=", ">=", "==")
 
     @type_callable(operation)
     def infer(context: Any) -> Any:
         def result(left: Any, right: Any) -> Any:
             kind = left if isinstance(left, Vector) else right
             if isinstance(kind, Vector):
-                return Vector(types.boolean, kind.width) if compares else kind
+                return Vector(types.boolean, kind.width, kind.heads) if compares else kind
             return None
 
         return result
@@ -305,6 +337,7 @@ for _row in (
     (operator.iadd, "fadd", "add"),
     (operator.sub, "fsub", "sub"),
     (operator.mul, "fmul", "mul"),
+    (operator.truediv, "fdiv", ""),
     (operator.xor, "", "xor"),
     (operator.and_, "", "and_"),
     (operator.rshift, "", "lshr"),
@@ -312,5 +345,6 @@ for _row in (
     (operator.gt, ">", ""),
     (operator.le, "<=", ""),
     (operator.ge, ">=", ""),
+    (operator.eq, "==", ""),
 ):
     _define(*_row)

@@ -1,0 +1,124 @@
+"""Elementwise messages in Numba."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.messages.operator import BY_SOURCE, FORWARD
+from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
+from graphadv_kernels.runtime.rows import column_tiles, edges_ahead
+from graphadv_kernels.runtime.shares import device_function, row_share
+from graphadv_kernels.runtime.vectors import exp, given, load, magnitude, prefetch, store, total, where, zeros
+
+
+@device_function
+def _identity(z: Any) -> tuple[Any, Any]:
+    """Each activation gives its value and its derivative."""
+    return z, 1
+
+
+@device_function
+def _relu(z: Any) -> tuple[Any, Any]:
+    nothing = where(z <= 0, 0, z)
+    return nothing, where(z <= 0, nothing, 1)
+
+
+@device_function
+def _sigmoid(z: Any) -> tuple[Any, Any]:
+    small = exp(0 - magnitude(z))
+    large = 1 / (1 + small)
+    return where(z > 0, large, small * large), small * large * large
+
+
+@device_function
+def _tanh(z: Any) -> tuple[Any, Any]:
+    half, slope = _sigmoid(z + z)
+    return half + half - 1, 4 * slope
+
+
+_ACTIVATIONS = {"identity": _identity, "relu": _relu, "sigmoid": _sigmoid, "tanh": _tanh}
+
+
+@kernel
+def _walk(
+    dtype: torch.dtype, width: int, step: int, activation: str, has_edge: bool, has_target: bool, has_gain: bool,
+    has_value: bool,
+) -> Callable[..., None]:  # fmt: skip
+    """One pass of `operator.py` over `width` features from `offset` on. A task owns a range of rows."""
+    one, activate = (np.float64 if dtype == torch.float64 else np.float32)(1), _ACTIVATIONS[activation]
+    forward, by_source, ahead = step == FORWARD, step == BY_SOURCE, edges_ahead(width, dtype)
+
+    def body(
+        task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, stride: int, offset: int,
+        x: Stored, edge: Stored, target: Stored, gain: Stored, value: Stored, weight: Reals, grad: Stored,
+        first: Stored, second: Stored, dedge: Stored, dweight: Reals,
+    ) -> None:  # fmt: skip
+        last_slot = ptr[rows] - 1
+        for row in range(*row_share(ptr, rows, task, tasks)):
+            own = row * stride + offset
+            first_sum = second_sum = zeros(x, width)
+            for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):
+                later = min(slot + ahead, last_slot)
+                soon = col[later] * stride + offset
+                prefetch(grad if by_source else x, soon, width)
+                if by_source and has_target:
+                    prefetch(target, soon, width)
+                if by_source and has_gain:
+                    prefetch(gain, soon, width)
+                if not by_source and has_value:
+                    prefetch(value, soon, width)
+                if given(eid):
+                    prefetch(weight, eid[later] if given(weight) else 0, 1)
+                    if has_edge:
+                        prefetch(edge, eid[later] * stride + offset, width)
+                    if given(dedge):
+                        prefetch(dedge, eid[later] * stride + offset, width)
+
+                other, e = col[slot] * stride + offset, eid[slot] if given(eid) else slot
+                j, i = (own, other) if by_source else (other, own)
+                strength, sent = weight[e] if given(weight) else one, load(x, j, width)
+                z = sent * load(gain, i, width) if has_gain else sent
+                if has_edge:
+                    z += load(edge, e * stride + offset, width)
+                if has_target:
+                    z += load(target, i, width)
+                active, slope = activate(z)
+                factor = load(value, j, width) if has_value else one
+                if forward:
+                    first_sum += active * factor * strength
+                    continue
+                g = load(grad, i, width)
+                dz = g * strength * factor * slope
+                if by_source:
+                    first_sum += dz * load(gain, i, width) if has_gain else dz
+                    if has_value:
+                        second_sum += g * strength * active
+                    if has_edge and given(dedge):
+                        store(dedge, e * stride + offset, dz)
+                    if given(dweight):
+                        found = total(g * active * factor)
+                        dweight[e] = dweight[e] + found if offset else found
+                else:
+                    first_sum += dz
+                    if has_gain:
+                        second_sum += dz * sent
+            if given(first):
+                store(first, own, first_sum)
+            if given(second):
+                store(second, own, second_sum)
+
+    return body
+
+
+def walk(csr: CSR, step: int, activation: str, inputs: list[Any], grad: Tensor | None, outputs: list[Any]) -> None:
+    x, present = inputs[0], [t is not None for t in inputs[1:5]]
+    stride = x.shape[1:].numel()
+    for offset, width in column_tiles(stride):
+        _walk(x.dtype, width, step, activation, *present)(
+            task_count((csr.edges + 2 * csr.rows) * (width // 4 + 3)), *csr[:3], csr.rows, stride, offset, *inputs,
+            grad, *outputs,
+        )  # fmt: skip

@@ -1,0 +1,48 @@
+"""Vectors with several heads, and the moves between a head's elements and one number for each head."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from graphadv_kernels.runtime.vectors import Vector
+
+
+def _pick(builder: Any, value: Any, lanes: Iterable[int]) -> Any:
+    order = list(lanes)
+    return builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order))
+
+
+@intrinsic(prefer_literal=True)
+def zero_heads(typing: Any, pointer: Any, width: Any, heads: Any) -> Any:
+    """Zeros in `heads` heads of `width`, of the fp32 or fp64 type that `pointer` holds."""
+    kind = Vector(pointer.dtype, width.literal_value, heads.literal_value)
+    return kind(pointer, width, heads), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
+
+
+@intrinsic
+def head_totals(typing: Any, vector: Any) -> Any:
+    """The sum of each head, as a vector of width 1. The padding must be zero."""
+    kind = Vector(vector.dtype, 1, vector.heads)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, span = args[0], vector.span
+        while span > 1:
+            span //= 2
+            lower = [lane for lane in range(value.type.count) if not lane & span]
+            halves = _pick(builder, value, lower), _pick(builder, value, (lane + span for lane in lower))
+            value = builder.fadd(*halves, flags=("contract",))
+        return _pick(builder, value, (lane % value.type.count for lane in range(kind.lanes)))
+
+    return kind(vector), emit
+
+
+@intrinsic
+def over_heads(typing: Any, numbers: Any, like: Any) -> Any:
+    """Each head's number in all of that head's lanes of a vector like `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _pick(builder, args[0], (lane // like.span for lane in range(like.lanes)))
+
+    return like(numbers, like), emit
