@@ -13,10 +13,10 @@ from graphadv_kernels.attend.operator import Form, Operands
 from graphadv_kernels.edge_softmax.reference import EXPONENT_LIMIT
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.heads import head_totals, over_heads, zero_heads
-from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
+from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, device_function, kernel, task_count
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.rows import edges_ahead, head_group
-from graphadv_kernels.runtime.shares import device_function, even_share, row_share
+from graphadv_kernels.runtime.tasks import task_range, task_rows
 from graphadv_kernels.runtime.vectors import exp, given, load_like, magnitude, prefetch, store, total, where
 
 
@@ -62,7 +62,7 @@ def _forward(dtype: torch.dtype, width: int, heads: int, score: str, shared: boo
     ) -> None:  # fmt: skip
         wide, narrow = zero_heads(weight, width, group), zero_heads(weight, term, group)
         each, edges = zero_heads(weight, 1, group), np.int64(ptr[rows])
-        first, stop = row_share(ptr, rows, task, tasks)
+        first, stop = task_rows(ptr, rows, task, tasks)
         for head in range(0, heads, group):
             along = load_like(vector, head * term, narrow) if learned else narrow + one
             for row in range(first, stop):
@@ -116,7 +116,7 @@ def _summaries(dtype: torch.dtype, width: int, heads: int, additive: bool) -> Ca
         task: int, tasks: int, rows: int, grad: Stored, exact: Reals, softmax: Reals, target: Reals, summary: Reals
     ) -> None:
         wide, each = zero_heads(exact, width, group), zero_heads(exact, 1, group)
-        for row in range(*even_share(rows, task, tasks)):
+        for row in range(*task_range(rows, task, tasks)):
             for head in range(0, heads, group):
                 node, at = row * heads + head, 4 * row * heads + head
                 product = load_like(grad, node * width, wide) * load_like(exact, node * width, wide)
@@ -143,7 +143,7 @@ def _by_source(dtype: torch.dtype, width: int, heads: int, score: str, shared: b
     ) -> None:  # fmt: skip
         wide, narrow = zero_heads(weight, width, group), zero_heads(weight, term, group)
         each, edges = zero_heads(weight, 1, group), np.int64(ptr[rows])
-        first, stop = row_share(ptr, rows, task, tasks)
+        first, stop = task_rows(ptr, rows, task, tasks)
         for head in range(0, heads, group):
             along = load_like(vector, head * term, narrow) if learned else narrow + one
             for row in range(first, stop):
@@ -215,7 +215,7 @@ def _by_target(dtype: torch.dtype, term: int, heads: int, score: str) -> Callabl
         source: Stored, target: Stored, vector: Reals, edge: Stored, dscore: Reals, dtarget: Stored, dvectors: Reals,
     ) -> None:  # fmt: skip
         narrow, each, edges = zero_heads(dscore, term, group), zero_heads(dscore, 1, group), np.int64(ptr[rows])
-        first, stop = row_share(ptr, rows, task, tasks)
+        first, stop = task_rows(ptr, rows, task, tasks)
         for head in range(0, heads, group):
             along, to_vector = load_like(vector, head * term, narrow) if learned else narrow + one, narrow
             for row in range(first, stop):

@@ -11,7 +11,7 @@ from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.rows import column_tiles, edges_ahead
-from graphadv_kernels.runtime.shares import row_share
+from graphadv_kernels.runtime.tasks import task_rows
 from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total, where, zeros
 
 
@@ -25,7 +25,7 @@ def _by_target(dtype: torch.dtype, width: int, counts: bool) -> Callable[..., No
         x: Stored, weight: Reals, sign: int, skip_zeros: bool, out: Stored, top: Reals, grad: Stored, share: Reals,
     ) -> None:  # fmt: skip
         last_slot, zero = ptr[rows] - 1, zeros(x, width)
-        for row in range(*row_share(ptr, rows, task, tasks)):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
             own = row * stride + offset
             best = load(top, own, width) if counts else zero - np.inf
             ties = where(best == 0, 1, zero)
@@ -62,7 +62,7 @@ def _by_source(dtype: torch.dtype, width: int) -> Callable[..., None]:
         dweight: Reals,
     ) -> None:  # fmt: skip
         last_slot = ptr[rows] - 1
-        for row in range(*row_share(ptr, rows, task, tasks)):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
             plain, summed = load(x, row * stride + offset, width) * sign, zeros(x, width)
             for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):
                 later = min(slot + ahead, last_slot)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.messages.operator import BY_SOURCE, FORWARD
-from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
+from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, device_function, kernel, task_count
 from graphadv_kernels.runtime.rows import column_tiles, edges_ahead
-from graphadv_kernels.runtime.shares import device_function, row_share
+from graphadv_kernels.runtime.tasks import task_rows
 from graphadv_kernels.runtime.vectors import exp, given, load, magnitude, prefetch, store, total, where, zeros
 
 
@@ -58,7 +58,7 @@ def _walk(
         first: Stored, second: Stored, dedge: Stored, dweight: Reals,
     ) -> None:  # fmt: skip
         last_slot = ptr[rows] - 1
-        for row in range(*row_share(ptr, rows, task, tasks)):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
             own = row * stride + offset
             first_sum = second_sum = zeros(x, width)
             for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import directions
+from graphadv_kernels.runtime.dispatch import materialised
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.operators import Operator
 
@@ -53,7 +54,8 @@ def fused_operator(
 
 
 def contiguous(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+    """The tensors as a kernel can read them."""
+    return [None if tensor is None else materialised(tensor).contiguous() for tensor in tensors]
 
 
 def room_for(inputs: list[Any], needed: list[bool]) -> list[Any]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from graphadv_kernels.aggregate import aggregate
 from graphadv_kernels.graph import Graph
-from graphadv_kernels.runtime.operators import is_traced
+from graphadv_kernels.runtime.dispatch import is_traced
 
 
 def aggregate_typed(
