@@ -23,6 +23,8 @@ setup(
         "psutil>=5.8",
         "scipy>=1.12",
         "polars>=1.10",
+        "ftfy>=6.1",
+        "python-dateutil>=2.8.2",
         "matplotlib>=3.7",
     ],
     extras_require={

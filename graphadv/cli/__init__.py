@@ -36,7 +36,8 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
         "--root", type=Path, default=Path("data"), help="where named data sets are kept (default: data)"
     )
     parser.add_argument("--largest-component", action="store_true", help="keep only that part of an .npz graph")
-    parser.add_argument("--split", type=Path, help="a JSON file of row numbers under train, valid and test")
+    parser.add_argument("--split", type=Path, help="a JSON file of row numbers or node ids under train, valid and test")
+    parser.add_argument("--encoding", help="of tables that are not UTF-8, UTF-16 or Western European, such as cp1251")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +51,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         kind: dict[str, Any] = (
             {"action": argparse.BooleanOptionalAction} if FLAG in rules else {"type": _value, "metavar": "X"}
         )
+        if entry.name == "undirected":
+            text += "; on by default for a table of edges"
         group.add_argument(f"--{entry.name.replace('_', '-')}", help=text, **kind)
 
 
@@ -63,8 +66,14 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", type=Path, required=True, help="folder for model.npz, metrics.json and curves.png")
     train.add_argument("--id-column", help="if it is not called id, node or node_id")
     train.add_argument("--label-column", help="if it is not called label, class, y or category")
-    train.add_argument("--ignore", nargs="+", default=[], metavar="COLUMN", help="columns that are no features")
-    train.add_argument("--unlabelled", metavar="TEXT", help="a label that means none, such as NA")
+    for option, columns in (("ignore", "no features"), ("numeric", "quantities"), ("categorical", "categories")):
+        train.add_argument(
+            f"--{option}", nargs="+", action="extend", default=[], metavar="COLUMN", help=f"columns that are {columns}"
+        )
+    train.add_argument(
+        "--unlabelled", action="append", default=[], metavar="TEXT", help="a label that means none, such as NA"
+    )
+    train.add_argument("--day-first", action=argparse.BooleanOptionalAction, help="how to read a date like 01/02/2024")
     _add_settings(train)
 
     evaluate = commands.add_parser("evaluate", help="score a model under attack")
@@ -82,20 +91,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _say(kind: str, message: Any) -> None:
+def say(kind: str, message: Any) -> None:
     print(f"graphadv: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _say("note", message)
+        warnings.showwarning = lambda message, *_, **__: say("note", message)
         try:
             module = importlib.import_module(f"graphadv.cli.{options.command}")
             return int(module.run(options) or 0)
         except (ValueError, OSError, FloatingPointError, ImportError, MemoryError) as error:
-            _say("error", error)
+            say("error", error)
             return 1
         except KeyboardInterrupt:
-            _say("error", "interrupted")
+            say("error", "interrupted")
             return 130

@@ -1,46 +1,64 @@
 """From the command line's arguments to data and models."""
 
 import contextlib
-import json
 import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from graphadv.data.named import named_dataset
 from graphadv.data.npz import read_npz
 from graphadv.data.tables import Tables, Vocabulary, read_for_model
 from graphadv.result import Result, load
 
-_SPLIT_KEYS = {"idx_train": "train", "idx_val": "valid", "idx_test": "test"}  # Pro-GNN's names
+TABLE_OPTIONS = ("id_column", "label_column", "ignore", "numeric", "categorical", "unlabelled", "day_first", "encoding")
+
+
+def check_input_options(options: Namespace) -> None:
+    """Refuse an option that would have no effect on this kind of data."""
+    given = [name for name in TABLE_OPTIONS if getattr(options, name, None) not in (None, [])]
+    if given and options.nodes is None:
+        raise ValueError(f"--{given[0].replace('_', '-')} is for tables, which need --nodes")
+    if options.largest_component and (options.nodes or _public_path(options).suffix.lower() != ".npz"):
+        raise ValueError("--largest-component is for .npz files")
+    try:
+        "".encode(options.encoding or "utf-8")
+    except LookupError:
+        raise ValueError(f"--encoding {options.encoding} is unknown; try a name such as cp1251 or shift_jis") from None
+
+
+def _public_path(options: Namespace) -> Path:
+    path = Path(options.data)
+    return path / "adj_full.npz" if (path / "adj_full.npz").exists() else path
 
 
 def read_public(options: Namespace) -> Any:
-    path = Path(options.data)
-    path = path / "adj_full.npz" if (path / "adj_full.npz").exists() else path
+    path = _public_path(options)
     if path.suffix.lower() == ".npz":
         return read_npz(path, options.largest_component)
     if path.is_file():
         raise ValueError(f"{path} is taken for a table of edges, so --nodes must name the table of nodes")
-    if options.largest_component:
-        raise ValueError("--largest-component is for .npz files")
     with contextlib.redirect_stdout(sys.stderr):  # the loaders print, and predictions may go there
         return named_dataset(options.data, options.root)
 
 
-def read_split(options: Namespace) -> dict[str, Any] | None:
-    if options.split is None:
-        return None
-    try:
-        found = dict(json.loads(options.split.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{options.split} is not a JSON object: {error}") from None
-    return {_SPLIT_KEYS.get(key, key): ids for key, ids in found.items() if key != "attacked_test_nodes"}
+def migrated_notes(notes: dict[str, Any]) -> dict[str, Any]:
+    """Before format 4, every feature was a number, and each later table of edges could decide its own direction."""
+    if "directed" not in notes or "vocabulary" not in notes:
+        return notes
+    old = notes["vocabulary"]
+    features = [{"column": name, "thousands_points": False} for name in old["features"]]
+    vocabulary = old | {"features": features, "unlabelled": [] if old["unlabelled"] is None else [old["unlabelled"]]}
+    return {"vocabulary": vocabulary, "undirected_if_listed_once": not notes["directed"]}
 
 
 def read_run(options: Namespace, labelled: bool) -> tuple[Result, Any, Tables | None]:
     """The model, and the data in the form that it was trained on."""
+    check_input_options(options)
     result = load(options.run / "model.npz" if options.run.is_dir() else options.run)
+    result.notes = migrated_notes(result.notes)
     if ("vocabulary" in result.notes) != (options.nodes is not None):
         kind = (
             "was trained on tables, so it needs"
@@ -50,11 +68,11 @@ def read_run(options: Namespace, labelled: bool) -> tuple[Result, Any, Tables | 
         raise ValueError(f"the model in {options.run} {kind} a table of edges with --nodes")
     if options.nodes is None:
         return result, read_public(options), None
-    tables = read_for_model(Path(options.data), options.nodes, Vocabulary(**result.notes["vocabulary"]), labelled)
-    result.model.undirected |= tables.pairs_once and not result.notes["directed"]
+    vocabulary = Vocabulary.of(result.notes["vocabulary"])
+    tables = read_for_model(Path(options.data), options.nodes, vocabulary, labelled, options.encoding)
+    print(*tables.report, sep="\n", file=sys.stderr)
+    if result.notes.get("undirected_if_listed_once") and not result.model.undirected:
+        edge_index, nodes = tables.data.edge_index, len(tables.ids)
+        source, target = edge_index[:, edge_index[0] != edge_index[1]].numpy()
+        result.model.undirected = not np.isin(source * nodes + target, target * nodes + source).any()
     return result, tables.data, tables
-
-
-def check_free(path: Path | None, options: Namespace) -> None:
-    if path is not None and path.exists() and not options.overwrite:
-        raise ValueError(f"{path} exists already; choose another --out, or pass --overwrite")

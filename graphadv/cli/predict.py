@@ -1,5 +1,6 @@
 """`graphadv predict`."""
 
+import io
 import sys
 import warnings
 from argparse import Namespace
@@ -9,16 +10,19 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from graphadv.cli.inputs import check_free, read_run
+from graphadv.cli.inputs import read_run
+from graphadv.cli.outputs import check_output
 from graphadv.data.problem import read_inputs
 from graphadv.feeds.graphs import collate
 from graphadv.models import BuiltIn
+from graphadv.storage.files import replacing
 
+_PARQUET = (".parquet", ".pq")
 _FORMULA = r"^[=@\t\r]|^[+-].*[^\d.]"  # what a spreadsheet would run; a signed number is not
 
 
 def run(options: Namespace) -> None:
-    check_free(options.out, options)
+    check_output(options.out, options, (".csv", ".tsv", ".txt", "", *_PARQUET))
     result, data, tables = read_run(options, labelled=False)
     assert isinstance(result.model, BuiltIn)
     out = _outputs(result.model, data)
@@ -26,13 +30,28 @@ def run(options: Namespace) -> None:
     classes = None if tables is None else tables.vocabulary.classes
     task = result.settings["task"]
     if task == "multiclass" or (task == "binary" and classes):
-        confidence, best = (out if out.shape[1] > 1 else torch.cat([0 * out, out], 1)).softmax(1).max(1)
+        probabilities = (out if out.shape[1] > 1 else torch.cat([0 * out, out], 1)).softmax(1)
+        confidence, best = probabilities.max(1)
         columns["prediction"] = best.numpy() if classes is None else pl.Series(classes).gather(best.numpy())
         columns["confidence"] = confidence.double().round(decimals=4).numpy()
+        # After a prefix, no class's name is a formula or the name of another column.
+        names = (f"probability_{name}" for name in classes or range(probabilities.shape[1]))
+        columns |= dict(zip(names, probabilities.t().numpy(), strict=True))
     else:
         values = (out.sigmoid() if task == "binary" else out).t().numpy()
         columns |= {"prediction" + (f"_{at}" if len(values) > 1 else ""): row for at, row in enumerate(values)}
-    _write(pl.DataFrame(columns), options)
+    frame = pl.DataFrame(columns)
+    if options.out is None:
+        sys.stdout.write(_text(frame, ","))
+        return
+    check_output(options.out, options)  # it may have appeared meanwhile
+    ending = options.out.suffix.lower()
+    with replacing(options.out) as partial, partial.open("wb") as file:
+        if ending in _PARQUET:
+            frame.write_parquet(buffer := io.BytesIO())  # Polars has errors of its own for a full disk
+            file.write(buffer.getbuffer())
+        else:
+            file.write(_text(frame, "\t" if ending == ".tsv" else ",").encode())
 
 
 @torch.no_grad()
@@ -47,16 +66,11 @@ def _outputs(model: BuiltIn, data: Any) -> Tensor:
     return torch.cat([model.output(model.run(model.scene(*inputs))) for inputs in batches])
 
 
-def _write(frame: pl.DataFrame, options: Namespace) -> None:
-    ending = "" if options.out is None else options.out.suffix.lower()
-    if ending in (".parquet", ".pq"):
-        frame.write_parquet(options.out)
-        return
+def _text(frame: pl.DataFrame, separator: str) -> str:
     text = pl.col(pl.String)
     guarded = frame.with_columns(pl.when(text.str.contains(_FORMULA)).then("'" + text).otherwise(text).name.keep())
     if not guarded.equals(frame):
         warnings.warn(
             "text that a spreadsheet would run got a leading '; .parquet output keeps it as it is", stacklevel=1
         )
-    written = guarded.write_csv(options.out, separator="\t" if ending == ".tsv" else ",", quote_style="non_numeric")
-    sys.stdout.write(written or "")
+    return guarded.write_csv(separator=separator, quote_style="non_numeric")

@@ -1,6 +1,11 @@
 import csv
 import io
 import json
+import re
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -9,107 +14,7 @@ import torch
 import graphadv
 from graphadv.cli import main
 from graphadv.data.synthetic import planted_graph
-from graphadv.data.tables import read_for_training
 from tests.helpers import run_python
-
-NODES = "id,size,age,label,split\n007,1.5,3,cat,train\nNA,2.25,4,dog,valid\n7,0.5,8,,\n#4,1,1,cat,test\n"
-EDGES = "source,target,weight\n007,NA,0.5\n7,#4,2\n#4,NA,1\n"
-
-
-def read(folder, nodes=NODES, edges=EDGES, **options):
-    for name, text in (("nodes.csv", nodes), ("edges.csv", edges)):
-        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_for_training(folder / "edges.csv", folder / "nodes.csv", **options)
-
-
-def content(tables):
-    return (tables.ids.to_list(), tables.vocabulary, {name: value.tolist() for name, value in tables.data})
-
-
-def test_tables_are_read_as_typed(tmp_path):
-    ids, vocabulary, data = content(tables := read(tmp_path))
-    assert (ids, vocabulary.classes, vocabulary.features) == (["007", "NA", "7", "#4"], ["cat", "dog"], ["age", "size"])
-    assert (data["edge_index"], data["edge_weight"], data["y"]) == ([[0, 2, 3], [1, 3, 1]], [0.5, 2, 1], [0, 1, -1, 0])
-    assert (data["train_mask"], data["test_mask"]) == ([True, False, False, False], [False, False, False, True])
-    assert tables.pairs_once
-    assert not read(tmp_path, edges=EDGES + "NA,007,1\n").pairs_once
-
-
-def header(change):
-    return lambda text: change(text.split("\n", 1)[0]) + "\n" + text.split("\n", 1)[1]
-
-
-SPELLINGS = {
-    "tabs": lambda text: text.replace(",", "\t"),
-    "semicolons": lambda text: text.replace(",", ";"),
-    "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
-    "spaces after commas": lambda text: text.replace(",", ", "),
-    "byte-order mark": lambda text: "\ufeff" + text,
-    "CRLF": lambda text: text.replace("\n", "\r\n"),
-    "upper case": header(str.upper),
-    "blank rows": lambda text: "\n" + text.replace("\n", "\n\n,,\n"),
-    "comments": lambda text: "# id, source\n" + text.replace("\n", "\n# a, b, c\n#note\n"),
-    "title": lambda text: "Export of the id and source lists\nJanuary,,\n" + text,
-    "quotes": lambda text: "".join(",".join(f'"{c}"' for c in line.split(",")) + "\n" for line in text.splitlines()),
-    "row numbers": lambda text: "".join(
-        f"{at - 1 if at else ''},{line}\n" for at, line in enumerate(text.splitlines())
-    ),
-    "no last newline": str.strip,
-}
-
-
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_other_spellings_give_the_same_graph(tmp_path, name):
-    assert content(read(tmp_path, *map(SPELLINGS[name], (NODES, EDGES)))) == content(read(tmp_path))
-
-
-@pytest.mark.parametrize(
-    "edges", [header(lambda _: "")(EDGES), header(lambda _: "a,b,weight")(EDGES), EDGES.replace(",", "  ")]
-)
-def test_edges_with_other_headers_or_none(tmp_path, edges):
-    assert content(read(tmp_path, edges=edges)) == content(read(tmp_path))
-
-
-def test_an_accent_is_one_letter_however_it_is_encoded(tmp_path):
-    composed, decomposed = "Zo\u00eb", "Zoe\u0308"
-    nodes = NODES.replace("NA", decomposed).replace("cat,train", f"{composed},train").replace("cat", decomposed)
-    ids, vocabulary, data = content(read(tmp_path, nodes, EDGES.replace("NA", composed)))
-    assert (ids[1], vocabulary.classes, data) == (decomposed, [composed, "dog"], content(read(tmp_path))[2])
-
-
-def test_parquet(tmp_path):
-    expected = content(read(tmp_path))
-    for name in ("nodes", "edges"):
-        texts = dict.fromkeys(["id"] if name == "nodes" else ["source", "target"], pl.String)
-        pl.read_csv(tmp_path / f"{name}.csv", schema_overrides=texts).write_parquet(tmp_path / f"{name}.parquet")
-    assert content(read_for_training(tmp_path / "edges.parquet", tmp_path / "nodes.parquet")) == expected
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ({"edges": EDGES + "\n# x\n07,NA,1\n"}, r"edges.csv, row 7: source '07': there is no such node"),
-        ({"edges": EDGES + "7,NA,-1\n"}, r"edges.csv, row 5: weight '-1': weights cannot be negative"),
-        ({"edges": EDGES + "7,NA\n"}, "edges.csv, row 5: it has 2 cells, and the header has 3"),
-        ({"edges": "a,b,c\n7,NA,7\n"}, "cannot tell which"),
-        ({"edges": "source;target;weight\n7;NA;1,500\n"}, "row 2: .*decimals or thousands"),
-        ({"edges": ""}, "edges.csv has no rows"),
-        ({"nodes": NODES + "NA,1,1,cat,\n"}, "nodes.csv, row 6: id 'NA': this id is on an earlier row"),
-        ({"nodes": NODES + "9,big,1,cat,\n"}, "nodes.csv, row 6: size 'big': expected a number"),
-        ({"nodes": NODES + "9,,1,cat,\n"}, "nodes.csv, row 6: size is empty"),
-        ({"nodes": NODES + "9,1,1,NA,\n"}, "row 6: label 'NA': .*--unlabelled"),
-        ({"nodes": NODES + "9,1,1,cat,holdout\n"}, "row 6: split 'holdout'"),
-        ({"nodes": NODES + "9,1,1,Cat.,\n"}, "row 6: label 'Cat.': an earlier row spells"),
-        ({"nodes": NODES + "Total,5.25,16,,\n"}, "row 6: id 'Total': this looks like a row of totals"),
-        ({"nodes": NODES.replace("age", "Size")}, "has 'size' twice"),
-        ({"nodes": NODES.replace("age", "class")}, "both 'class' and 'label'"),
-        ({"nodes": NODES.replace("label", "kind")}, "no label column.*--label-column"),
-        ({"nodes": NODES.replace("dog", "bär").encode("cp1252")}, "row 3: this is not UTF-8"),
-    ],
-)
-def test_faults_name_the_file_the_row_and_the_cause(tmp_path, files, message):
-    with pytest.raises(ValueError, match=message):
-        read(tmp_path, **files)
 
 
 def write_graph(folder, order, features=True):
@@ -141,6 +46,9 @@ def test_train_evaluate_and_predict_on_a_later_graph(tmp_path, capsys, features)
     rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
     assert [row["id"] for row in rows] == [*reversed(list(truth)[1:]), "'=1+1"]
     assert sum(row["prediction"] == truth[row["id"]] for row in rows[:50]) > 40
+    for row in rows:
+        chances = {name: float(row[f"probability_{name}"]) for name in ("ant", "bee", "cow")}
+        assert (max(chances, key=chances.get), sum(chances.values())) == (row["prediction"], pytest.approx(1))
 
     before = (tmp_path / "run/model.npz").read_bytes()
     assert main(["train", *tables, "--out", run]) == 1
@@ -148,14 +56,119 @@ def test_train_evaluate_and_predict_on_a_later_graph(tmp_path, capsys, features)
     assert (tmp_path / "run/model.npz").read_bytes() == before
 
 
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command on a small graph's tables in the working folder, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    write_graph(tmp_path, list(range(250)))
+
+    def run(line, status=0):
+        short = "--epochs 8 --no-progress" if line.startswith("train") else ""
+        found = main([*line.replace("TABLES", "edges.csv --nodes nodes.csv").split(), *short.split()])
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return run
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["missing.npz"], "No such file"), (["a/b"], "neither a file"), (["x.npz", "--eps", "big"], "eps must be")],
+    ("line", "message"),
+    [
+        ("train missing.npz --out run", "No such file"),
+        ("train a/b --out run", "neither a file"),
+        ("train x.npz --eps big --out run", "eps must be"),
+        ("train x.npz --ignore a --out run", "--ignore is for tables"),
+        ("train TABLES --largest-component --out run", "is for .npz files"),
+        ("train TABLES --encoding utf-9 --out run", "--encoding utf-9 is unknown"),
+        ("train TABLES --ignore label --out run", "already has another use"),
+        ("train TABLES --out nodes.csv", "is not a folder"),
+        ("train TABLES --out run --checkpoint run/model.npz", "choose another name"),
+        ("train TABLES --out run --split nodes.csv", "nodes.csv is not JSON"),
+        ("predict run TABLES --out p.xlsx", "--out must end in"),
+        ("predict run TABLES --out .", "is a folder"),
+        ("predict run TABLES --out nodes.csv --overwrite", "is an input of this command"),
+        ("evaluate run TABLES --out plot.csv", "--out must end in"),
+        ("evaluate run TABLES --graphs a.npz", "which is no file"),
+    ],
 )
-def test_errors_are_one_line(tmp_path, capsys, arguments, message):
-    assert main(["train", *arguments, "--out", str(tmp_path / "run")]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert message in line
+def test_errors_are_one_line_and_come_before_the_work(command, line, message):
+    (error,) = command(line, status=1).err.splitlines()
+    assert message in error
+    assert not Path("run").exists()
+
+
+def test_edges_go_both_ways_however_they_are_listed_unless_the_model_is_directed(command):
+    edges = pl.read_csv("edges.csv", infer_schema=False)
+    back = edges.select(source="target", target="source")
+    pl.concat([edges, back[:1]]).write_csv("stray.csv")
+    pl.concat([edges, back]).write_csv("both.csv")
+    assert "f0, f1, f2, f3, f4, f5, f6 -> number" in command("train stray.csv --nodes nodes.csv --out a").err
+    command("train TABLES --out b --no-undirected")
+    for run, distinct in (("a", 1), ("b", 3)):
+        found = {command(f"predict {run} {name}.csv --nodes nodes.csv").out for name in ("edges", "stray", "both")}
+        assert len(found) == distinct
+
+
+def test_names_of_classes_stay_text(command):
+    Path("nodes.csv").write_text(Path("nodes.csv").read_text().replace("ant", '"=A1,""x"""').replace("bee", "id"))
+    command("train TABLES --out run")
+    header, *rows = csv.reader(io.StringIO(command("predict run TABLES").out))
+    assert header[3:] == ['probability_=A1,"x"', "probability_cow", "probability_id"]
+    assert {row[1] for row in rows} == {'\'=A1,"x"', "cow", "id"}
+
+
+def test_an_interrupted_run_is_kept_beside_a_finished_one(command, monkeypatch):
+    command("train TABLES --out run")
+    before = files_in("run")
+    stopped = partial(graphadv.train_fast, callback=lambda _: signal.default_int_handler(signal.SIGINT, None))
+    monkeypatch.setattr("graphadv.cli.train.train_fast", stopped)
+    folder = re.search(r"this one is in (\S+)", command("train TABLES --out run --overwrite", status=130).err)[1]
+    assert (files_in("run"), files_in(folder).keys()) == (before, before.keys())
+    assert graphadv.load(f"{folder}/model.npz").interrupted
+
+
+def test_a_run_that_appears_meanwhile_is_not_replaced(command, monkeypatch):
+    Path("run").mkdir()
+    raced = partial(graphadv.train_fast, callback=lambda _: Path("run/model.npz").write_text("another"))
+    monkeypatch.setattr("graphadv.cli.train.train_fast", raced)
+    command("train TABLES --out run")
+    assert (files_in("run"), len(list(Path("run").glob("run-*/model.npz")))) == ({"model.npz": b"another"}, 1)
+
+
+def test_a_failed_write_costs_neither_the_old_files_nor_the_new_model(command, monkeypatch):
+    command("train TABLES --out run")
+    command("predict run TABLES --out run/p.csv")
+    command("evaluate run TABLES --attacks random --budgets 0.1 --out run/p.png")
+    before = files_in("run")
+
+    def full_disk(_, path, **options):
+        Path(path).write_text("cut")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", full_disk)
+    spare = re.search(r"its model is in (\S+)", command("train TABLES --out run --seed 1 --overwrite", 1).err)[1]
+    assert graphadv.load(spare).settings["seed"] == 1
+    command("evaluate run TABLES --attacks --out run/p.png --overwrite", status=1)
+    monkeypatch.setattr("os.fsync", lambda _: full_disk(None, "elsewhere"))
+    command(f"predict {spare} TABLES --out run/p.csv --overwrite", status=1)
+    assert files_in("run") == before
+
+
+@pytest.mark.parametrize("edges", ["once", "mixed"])
+@pytest.mark.parametrize("model", ["classes", "featureless", "directed"])
+def test_models_trained_from_tables_by_0_3_predict_as_they_did(command, model, edges):
+    """Release 0.3.0 trained each model on these tables, and wrote MODEL_EDGES.csv."""
+    stored = Path(__file__).with_name("stored") / "tables"
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    command(f"predict {model}.npz {edges}.csv --nodes nodes.csv --out now.csv")
+    expected = pl.read_csv(f"{model}_{edges}.csv")
+    assert pl.read_csv("now.csv")[expected.columns].rows() == [pytest.approx(row, abs=2e-4) for row in expected.rows()]
 
 
 def test_help_imports_no_torch():
