@@ -37,7 +37,8 @@ def dialect(text: str) -> tuple[str, int]:
 def split_cells(path: Path, text: str, separator: str) -> tuple[pl.Series, np.ndarray]:
     """All cells end to end, and how many each row has."""
     if '"' not in text and separator != " ":  # several times as fast
-        split = pl.Series([text]).str.split("\n").explode().str.split(separator)
+        lines = pl.read_csv(f"line\n{text}\n".encode(), separator="\0", quote_char=None, schema={"line": pl.String})
+        split = lines["line"].fill_null("").str.split(separator)
         return stripped(split.explode()), split.list.len().to_numpy().astype(np.int64)
     chunks, cells, widths = [], [], []
     try:

@@ -57,7 +57,7 @@ def composed(text: pl.Series) -> pl.Series:
 def positions(values: pl.Series, among: Sequence[str] | pl.Series) -> pl.Series:
     """Where each value first is in the list, or null."""
     known = composed(pl.Series(among, dtype=pl.String)).to_frame("key").with_row_index("at").unique("key", keep="first")
-    return composed(values).to_frame("key").join(known, "key", "left", maintain_order="left")["at"].cast(pl.Int64)
+    return composed(values).replace_strict(known["key"], known["at"], default=None, return_dtype=pl.Int64)
 
 
 def read_table(
@@ -73,6 +73,7 @@ def read_table(
         if raw.startswith(b"PAR1") and raw.endswith(b"PAR1"):
             columns = [part for column in pl.read_parquet(raw) for part in _flat(column)]
             return _table(path, [column.name for column in columns], columns, np.arange(len(columns[0])) + 1, None)
+        encoding = encoding or ("ascii" if raw.isascii() else None)  # guessing takes as long as parsing
         text, encoding = (raw.decode(encoding), encoding) if encoding else ftfy.guess_bytes(raw)
     except (pl.exceptions.PolarsError, UnicodeError, EOFError, zlib.error) as error:
         raise ValueError(f"{path} cannot be read as a table: {str(error).splitlines()[0]}") from None
