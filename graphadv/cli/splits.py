@@ -3,6 +3,7 @@
 import hashlib
 import json
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,9 @@ def read_split(path: Path | None) -> Split | None:
         if not isinstance(members, list):
             raise ValueError(f"{path}: {key} must be a list, not {members!r:.40}")
         members = [int(m) if isinstance(m, float) and m.is_integer() else m for m in members]
+        usual = Counter(map(type, members)).most_common(1)
         for member in members:
-            if type(member) is not type(members[0]) or not isinstance(member, int | str | list):
+            if type(member) is not usual[0][0] or not isinstance(member, int | str | list):
                 raise ValueError(f"{path}: {key} has {member!r}; expected only row numbers, or only node ids in quotes")
         split[part] = members
     if not any(split.values()):

@@ -237,6 +237,8 @@ ORDER = np.random.default_rng(0).permutation(120).tolist()
         ("Unnamed: 0", [0, 1]),
         ("n", range(1, 61)),
         ("other", ORDER),
+        ("holes", [*ORDER[:57], None, None, None]),
+        ("account", [1000 * value for value in sorted(ORDER)]),
         ("facebookId", [10**9 * value for value in ORDER]),
         ("name", [f"user {value}" for value in ORDER]),
         ("fold", [0, 1]),
@@ -258,6 +260,7 @@ def test_bookkeeping_is_no_feature_unless_asked_for(tmp_path, name, cells):
     [
         ("income", [1000 * value + 7 for value in ORDER], "number"),
         ("paid", [3, 5], "number"),
+        ("valid", [True, False], "number"),
         ("body_mass_index", [value / 7 for value in ORDER], "number"),
         ("wears_mask", [True, False], "number"),
         ("country_id", [44, 49], "category"),
@@ -266,6 +269,12 @@ def test_bookkeeping_is_no_feature_unless_asked_for(tmp_path, name, cells):
 )
 def test_what_only_looks_like_bookkeeping_is_kept(tmp_path, name, cells, kind):
     assert {f.column: f.kind for f in read_nodes(tmp_path, **{name: cells}).vocabulary.features}[name] == kind
+
+
+def test_a_lone_column_that_could_be_ids_is_asked_about(tmp_path):
+    with pytest.raises(ValueError, match="size has another whole number in every row"):
+        read_nodes(tmp_path, size=[1000 * value for value in ORDER])
+    assert read_nodes(tmp_path, {"numeric": ["size"]}, size=ORDER).data.num_features == 1
 
 
 @pytest.mark.parametrize(
@@ -309,7 +318,10 @@ def test_labels_are_read_as_they_are_meant(tmp_path, cells, options, classes, y)
         ([0, 1, -1], "row 4: label '-1': .*--unlabelled"),
         ([0, 1, 255], "row 4: label '255': .*--unlabelled"),
         ([0.5, 1.5, -999], "row 4: label '-999.0': .*--unlabelled"),
+        ([-2, 0, 2], "row 2: label '-2': .*--unlabelled"),
+        ([-1, *range(59)], "row 2: label '-1': .*--unlabelled"),
         (["a", "?"], "has only 'a'"),
+        ([1, -100], "has only '1'"),
         ([*map(str, range(59)), "about 3"], "row 61: label 'about 3': expected a number"),
         ([f"item {at}" for at in range(60)], "60 different values"),
     ],

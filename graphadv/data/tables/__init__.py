@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +36,7 @@ class Vocabulary:
     center: list[float]  # of each input that the features give
     spread: list[float]
     ids: list[str] | None  # of the training graph, if nodes have no features
+    ignored: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
@@ -98,9 +99,13 @@ def read_for_training(
             uses[name] = f"not used: {found}" if isinstance(found, str) else str(found)
             chosen += [] if isinstance(found, str) else [found]
     inputs = features.encode(table, chosen)
+    if not numeric:
+        features.check_not_only_ids(table, chosen, inputs)
     center, spread = features.scaling(inputs, chosen, ~parts.get("test", np.zeros(len(ids), bool)), SPARSE_BELOW)
     own_ids = None if chosen else ids.to_list()
-    vocabulary = Vocabulary(id_name, label, markers, classes, chosen, center.tolist(), spread.tolist(), own_ids)
+    vocabulary = Vocabulary(
+        id_name, label, markers, classes, chosen, center.tolist(), spread.tolist(), own_ids, list(map(plain, ignore))
+    )
     data = _data(_x(inputs, ids, vocabulary), edge_index, weight, y, parts)
     report = _report(table, "nodes", uses)
     for part, mask in parts.items():
@@ -124,7 +129,7 @@ def read_for_model(
     edge_index, weight, report = _edges(edges, table, id_name, encoding)
     x = _x(features.encode(table, vocabulary.features, later=True), ids, vocabulary)
     y = labels.encode(table, label, vocabulary.classes, vocabulary.unlabelled) if labelled else None
-    parts = read_parts(table, sorted(table.cells.keys() - needed))[0] if labelled else {}
+    parts = read_parts(table, sorted(table.cells.keys() - {*needed, *vocabulary.ignored}))[0] if labelled else {}
     return Tables(_data(x, edge_index, weight, y, parts), ids, vocabulary, report)
 
 

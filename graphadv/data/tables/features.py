@@ -63,14 +63,29 @@ def choose(table: Table, column: str, y: np.ndarray, kind: str | None, day_first
         return feature
     if distinct == 1:
         return "the same in every row"
-    if feature.kind == "number" and distinct == len(values) and _counts_rows(values.to_numpy()):
+    if feature.kind == "number" and _counts_rows(values.drop_nulls().to_numpy()):
         return "row numbers or ids"
     return "a copy of the label" if _copies(values, distinct, y) else feature
 
 
+def _could_be_ids(values: np.ndarray) -> bool:
+    return len(values) > _EVIDENCE and bool((values == values.round()).all()) and len(np.unique(values)) == len(values)
+
+
 def _counts_rows(values: np.ndarray) -> bool:
-    """Whole numbers so close together would have many ties if they were measured, and these have none."""
-    return bool((values == values.round()).all() and (1 / np.diff(np.sort(values))).sum() >= _EVIDENCE)
+    """They rise from row to row, or lie so close together that measurements would have had many ties."""
+    if not _could_be_ids(values):
+        return False
+    return bool((np.diff(values) > 0).all() or (1 / np.diff(np.sort(values))).sum() >= _EVIDENCE)
+
+
+def check_not_only_ids(table: Table, chosen: list[Feature], inputs: list[np.ndarray]) -> None:
+    """Beside real features a stray id is noise. As the only one, it would replace the nodes' own embeddings."""
+    if chosen and all(feature.kind == "number" for feature in chosen) and all(map(_could_be_ids, inputs)):
+        raise ValueError(
+            f"{table.path}: {chosen[0].column} has another whole number in every row; "
+            "name it in --ignore if it is an id, or in --numeric if it is a quantity"
+        )
 
 
 def _copies(values: pl.Series, distinct: int, y: np.ndarray) -> bool:
@@ -91,11 +106,11 @@ def _quantities(table: Table, feature: Feature) -> np.ndarray:
 
 
 def _one_hot(table: Table, feature: Feature, later: bool) -> np.ndarray:
-    """A value that is none of the categories as typed may be one in another letter case."""
+    """A value that is none of the categories as typed may be one in another letter case, or 7.0 for 7."""
     text, names = table.text(feature.column), pl.Series(feature.categories, dtype=pl.String)
     found = positions(text, names)
     if found.null_count() > text.null_count():
-        folded = [part.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(".") for part in (text, names)]
+        folded = [part.str.normalize("NFKC").str.to_lowercase().str.replace(r"\.0*$", "") for part in (text, names)]
         found = found.fill_null(positions(*folded))
     if later and len(others := text.filter(found.is_null()).drop_nulls()):
         warnings.warn(

@@ -41,12 +41,12 @@ def _markers(gists: set[float | str], quantity: bool) -> tuple[set[float | str],
         doubtful = words & set(_COULD_BE_A_CLASS)
         return (words - doubtful) | (values if values == {-1} else set()), doubtful
     far = {v for v in values & set(_SENTINELS) if all(abs(v) > 4 * abs(other) for other in values - {v})}
-    far = far if len(values) > 2 else set()
+    far = {value for value in far if value < 0 or len(values) > 2}
     negative = {value for value in values - far if value < 0}
     if len(negative) == 1 and len(values - far) > 2 and (not quantity or negative <= {-1, *_SENTINELS}):
         far |= negative
-    # -1, 0 and 1 are three signed classes as often as two with a marker.
-    sure = {value for value in far if value < 0 and not quantity and not (value == -1 and values - far == {0, 1})}
+    usual = {-1, *_SENTINELS} if values - far != {0, 1} else set(_SENTINELS)  # -1, 0 and 1 may be three classes
+    sure = {value for value in far & usual if value < 0 and not quantity}
     return words | sure, set(far - sure)
 
 
@@ -56,8 +56,8 @@ def choose(table: Table, column: str, task: str | None, given: Sequence[str]) ->
     gists = {name: _gist(name) for name in text.drop_nulls().unique(maintain_order=True)}
     markers = set(map(_gist, given))
     values = {gist for gist in gists.values() if isinstance(gist, float)} - markers
-    fractional = any(not value.is_integer() for value in values)
-    sure, doubtful = _markers(set(gists.values()) - markers, task == "regression" or fractional)
+    quantity = task == "regression" or any(not value.is_integer() for value in values)
+    sure, doubtful = _markers(set(gists.values()) - markers, quantity)
     if not given:
         table.refuse(text.is_in([name for name, gist in gists.items() if gist in doubtful]), column, _DOUBT)
     if "" not in given:
@@ -67,9 +67,10 @@ def choose(table: Table, column: str, task: str | None, given: Sequence[str]) ->
     if len(gists) < 2:
         found = f"only {next(iter(gists))!r}" if gists else "no label"
         raise ValueError(f"{table.path}: {column} has {found}; training needs at least two different labels")
-    known = _without(table, column, unlabelled)
-    if task == "regression" or (task is None and _is_quantity(known, column, list(gists.values()))):
+    if task == "regression":
         return None, unlabelled
+    if task is None and _is_quantity(_without(table, column, unlabelled), column, list(gists.values())):
+        return choose(table, column, "regression", given)  # where fewer numbers are sure to be markers
     firsts = {gist: name for name, gist in reversed(gists.items())}
     respelled = text.is_in([name for name, gist in gists.items() if firsts[gist] != name])
     table.refuse(respelled, column, "an earlier row spells this label differently; spell them alike, or rename one")

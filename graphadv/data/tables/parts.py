@@ -30,8 +30,9 @@ def read_parts(table: Table, columns: list[str]) -> tuple[dict[str, np.ndarray],
         for name in (form.format(word) for word in words for form in ("{}_mask", "is_{}", "{}"))
         if name in columns and _is_mask(table, name)
     }
+    masks = masks if "train" in masks.values() else {}  # alone, "valid" or "is_test" is a feature
     uses = dict.fromkeys([*worded, *masks], "not used: another split")
-    if "train" in masks.values() and "split" not in worded:
+    if masks and "split" not in worded:
         named = {part: name for name, part in reversed(masks.items())}
         parts = {part: numbers(table, name) == 1 for part, name in named.items()}
         table.refuse(

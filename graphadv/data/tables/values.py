@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import polars as pl
@@ -21,6 +22,7 @@ _DOTTED = r"^\d\d?\.\d\d?\.\d{4}\b"  # always day first
 _DATE = (
     rf"^\d{{4}}[-/.]\d\d?[-/.]\d\d?(\D|$)|{_EITHER_ORDER}|{_DOTTED}|^(\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{2,4}}"
 )
+_SHOWN: WeakKeyDictionary[Table, set[str]] = WeakKeyDictionary()  # the decimal marks that a file's columns prove
 
 
 def _present(text: pl.Series) -> pl.Series:
@@ -51,14 +53,14 @@ def _decimal_mark(table: Table, column: str, text: pl.Series) -> str:
     """A column of cells like 1,500 or 1.500 follows the file's other numbers."""
     if len(marks := _marks(text)) == 1 or not text.str.contains("[.,]").any():
         return marks[0]
-    shown = set()
-    for cells in (cells for cells in table.cells.values() if cells.dtype == pl.String):
-        if len(marks := _marks(cells)) == 1 and _present(cells).str.contains(_NUMBERS[marks[0]]).all():
-            shown.add(marks[0])
+    if (shown := _SHOWN.get(table)) is None:
+        texts = (_present(cells) for cells in table.cells.values() if cells.dtype == pl.String)
+        fitting = ([mark for mark in _NUMBERS if cells.str.contains(_NUMBERS[mark]).all()] for cells in texts)
+        shown = _SHOWN[table] = {marks[0] for marks in fitting if len(marks) == 1}
     if len(shown) != 1:
         doubtful = text.str.contains("[.,]" if shown else ",")
         table.refuse(doubtful, column, "the mark could be for decimals or thousands; write 1500 or 1.5")
-    return shown.pop() if shown else "."
+    return next(iter(shown), ".")
 
 
 def numbers(table: Table, column: str, hint: str = "", thousands_points: bool = True) -> np.ndarray:
