@@ -25,3 +25,23 @@ def test_changing_sizes_do_not_pile_up(monkeypatch):
     for step in range(1, 40):
         memory.empty((step << 20,), LIKE)
     assert sum(map(len, pool.free.values())) <= 2 * (39 << 22) + anchor.nbytes
+
+
+def test_a_burst_is_given_back_and_a_loop_keeps_its_blocks_until_they_lie_idle(monkeypatch):
+    monkeypatch.setattr(memory, "_SPARE_BYTES", spare := 20 << 20)
+    monkeypatch.setattr(memory, "_pool", pool := memory._Pool())
+    anchor = memory.empty(SHAPE, LIKE)
+
+    def epoch():
+        outputs = [memory.empty((rows << 20, 2), LIKE) for rows in (1, 2, 3) * 4]
+        del outputs
+        return dict(pool.free)
+
+    assert sum(map(len, epoch().values())) <= spare
+    kept = epoch()
+    assert len(kept) == 12
+    for _ in range(3):
+        pool.sweep()
+        assert epoch().keys() == kept.keys()
+    pool.sweep(), pool.sweep()
+    assert not pool.free and len(pool.used) == 1 and anchor.numel()
