@@ -5,10 +5,12 @@ exactly as the library's own calls specialise them. Run it without TRITON_INTERP
 """
 
 import argparse
+import itertools
 import json
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
 
@@ -20,37 +22,52 @@ from bench.speed.measure import Row, markdown
 from graphadv_kernels import Graph, aggregate, edge_softmax, sign_step_
 from graphadv_kernels.all_pairs import AbsentPairs
 from graphadv_kernels.all_pairs.codes import Box
+from graphadv_kernels.candidates import lay_out, with_candidates
 from graphadv_kernels.cross_entropy import cross_entropy, sharpened
 from graphadv_kernels.dense import dense
 from graphadv_kernels.graph.canonical import Canonical
+from graphadv_kernels.runtime.backends import bodies
 from graphadv_kernels.step import graph_step_
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 
 
-def _call_everything(thorough: bool) -> None:
-    """No kernel runs, so the values are junk. No call here branches on them."""
+def _graph() -> Graph:
+    """64 nodes and 1,024 edges, with a row that is split."""
+    edge_index = torch.randint(64, (2, 1024))
+    edge_index[:, :300] = 0
+    return Graph(edge_index[:, edge_index[1].argsort()], 64).to("cpu", "triton")
+
+
+def _call_aggregate(cases: Iterable[tuple[torch.dtype, int]], shapes: int) -> None:
     from graphadv_kernels.aggregate import gpu
 
-    edge_index = torch.randint(64, (2, 1024))
-    graph = Graph(edge_index[:, edge_index[1].argsort()], 64, "triton")
-    cases = [(torch.bfloat16, 256), (torch.float32, 40)]
+    graph, space = _graph(), gpu.tile_shapes
+    for (dtype, width), choice in itertools.product(cases, range(shapes)):
+        x, weight = torch.ones(64, width, dtype=dtype, requires_grad=True), torch.ones(1024, requires_grad=True)
+        with mock.patch.object(gpu, "tile_shapes", lambda features, at=choice: space(features)[at:]):
+            aggregate(graph, x, weight, "sym", True).sum().backward()
+
+
+def _call_every_width() -> None:
+    """Widths share compiled kernels, so these are a few hundred."""
+    _call_aggregate(itertools.product((torch.float32, torch.bfloat16), range(3, 513)), 3)
+
+
+def _call_everything(thorough: bool) -> None:
+    """No kernel runs, so the values are junk. No call here branches on them."""
+    graph, cases = _graph(), [(torch.bfloat16, 47), (torch.float32, 256)]
     if thorough:
-        cases += [
-            (torch.float32, 256),
-            (torch.bfloat16, 40),
-            (torch.float32, 7),
-            (torch.float16, 64),
-            (torch.float32, 1024),
-            (torch.float64, 16),
-        ]
+        cases += [(torch.float32, 7), (torch.float16, 64), (torch.float32, 1024), (torch.float64, 16)]
+    _call_aggregate(cases, 3 if thorough else 1)
     for dtype, width in cases:
-        x, weight = (torch.ones(64, width, dtype=dtype, requires_grad=True), torch.ones(1024, requires_grad=True))
-        for choice in range(3 if thorough else 1):
-            with mock.patch.object(gpu, "_tuned_shape", lambda _, __, shapes, ___, at=choice: shapes[at]):
-                aggregate(graph, x, weight, "sym", True).sum().backward()
+        x = torch.ones(64, width, dtype=dtype, requires_grad=True)
         dense(x, None, torch.ones(width), True, 0.5, "triton").sum().backward()
         cross_entropy(x, sharpened(x.detach(), 0.5, "triton")[0], "triton")
+    Graph(graph.edge_index(), 64, "triton", check=False)
+    bodies("graph", "triton").group(*graph.edge_index(), 64, False)
+    merged = with_candidates(Canonical(graph, torch.ones(1024), False), 1.0, 1, torch.zeros(64, dtype=torch.long))
+    lay_out(torch.ones(1024, 3), graph, merged.graph, 0)
     for real in (torch.float32, torch.float64)[: 1 + thorough]:
         weight = torch.ones(1024, dtype=real)
         base = Canonical(graph, weight.clone(), True)
@@ -60,7 +77,7 @@ def _call_everything(thorough: bool) -> None:
         AbsentPairs(base, Box(0.1, 0.1, 0.01, 1)).product(torch.ones(7, 64, dtype=real), False)
 
 
-def compiled_kernels(target: str, thorough: bool) -> list[Any]:
+def compiled_kernels(target: str, calls: Callable[[], None]) -> list[Any]:
     driver = mock.Mock(get_current_target=lambda: GPUTarget(*TARGETS[target]), get_current_device=lambda: target)
     launch, found = triton.JITFunction.run, {}
 
@@ -71,17 +88,17 @@ def compiled_kernels(target: str, thorough: bool) -> list[Any]:
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("graphadv_kernels.graph.resolve_backend", lambda *_: "triton"),
+        mock.patch("graphadv_kernels.graph.resolve_backend", lambda name, _: name.replace("auto", "cpu")),
         mock.patch("graphadv_kernels.step.resolve_backend", lambda *_: "triton"),
     ):
-        _call_everything(thorough)
+        calls()
     return list(found.values())
 
 
 def describe(kernel: Any) -> Row:
     names, source = kernel.src.fn.arg_names, kernel.src
     constants = {names[path[0]]: value for path, value in source.constants.items()}
-    shape = {name: constants[name] for name in ("WIDTH", "PIECES", "EDGES") if "WIDTH" in constants}
+    shape = {name: constants[name] for name in ("FEATURES", "PIECES", "EDGES", "DOTS") if "DOTS" in constants}
     row: Row = {"kernel": kernel.name, "x": source.signature.get("x", "").lstrip("*"), **shape}
     if "ptx" not in kernel.asm:
         return row
@@ -91,7 +108,7 @@ def describe(kernel: Any) -> Row:
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     ptx = kernel.asm["ptx"]
-    wide = re.search(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bfu]64)", ptx) is not None
+    wide = len(re.findall(r"ld\.global\S*\.(?:v4\.[bfu]32|v2\.[bfu]64)", ptx))
     return row | {
         "registers": int(registers),
         "spilled bytes": int(stack),
@@ -104,9 +121,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.triton_report", description=__doc__)
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--quick", action="store_true", help="fewer widths, types and tile shapes")
+    parser.add_argument("--widths", action="store_true", help="only aggregate, at every width from 3 to 512")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    rows = [describe(kernel) for kernel in compiled_kernels(options.target, not options.quick)]
+    calls = _call_every_width if options.widths else lambda: _call_everything(not options.quick)
+    rows = [describe(kernel) for kernel in compiled_kernels(options.target, calls)]
     print(json.dumps(rows) if options.json else markdown(rows))
 
 

@@ -35,6 +35,11 @@ def fused(request):
     return _target(request.param)
 
 
+@pytest.fixture(params=["triton"])
+def triton_target(request):
+    return _target(request.param)
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned():
     """Fresh tensors are filled with NaN, so that an output that is never written shows."""

@@ -4,6 +4,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_remaining_self_loops, scatter
 
 from graphadv_kernels import Adjacency, Graph, aggregate
+from graphadv_kernels.graph.build import moved_csr
 from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, random_edges, sampled, with_gradients
 
 MODES = [(None, False), (None, True), ("sym", False), ("sym", True), ("row", False), ("row", True)]
@@ -204,8 +205,9 @@ def test_offsets_beyond_int32(fused):
     width, sources = 256, 2**23 + 2
     x = torch.empty(sources, width, dtype=torch.bfloat16, device=fused.device)
     x[0], x[-1] = 1, 2
-    edge_index = torch.tensor([[0, sources - 1], [0, 0]], device=fused.device)
-    graph = Graph(edge_index, (sources, 1), fused.backend)
+    host = Graph(torch.tensor([[0, sources - 1], [0, 0]]), (sources, 1))
+    incoming = moved_csr(host.incoming, x.device, fused.backend, None)  # the other direction has too many rows
+    graph = Graph.from_sorted(incoming, host.outgoing, host.missing_loops, fused.backend)
     assert aggregate(graph, x).unique().tolist() == [3]
 
 

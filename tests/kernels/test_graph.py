@@ -5,8 +5,8 @@ import torch
 
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.graph.canonical import canonical
-from graphadv_kernels.graph.csr import PIECE_EDGES, schedule
-from tests.helpers import assert_close, random_edges, sampled
+from graphadv_kernels.graph.csr import PIECE_EDGES
+from tests.helpers import HARD_GRAPHS, assert_close, random_edges, sampled
 
 
 def as_matrix(graph, weight):
@@ -25,16 +25,42 @@ def test_both_directions_hold_the_edges_in_stable_order(target, nodes, edges, se
         assert torch.equal(graph.incoming.eid.long(), edge_index[1].argsort(stable=True))
 
 
-@sampled(degrees=list(itertools.product([0, 1, 5, 255, 256, 257, 512, 2000], repeat=3)))
-def test_schedule_covers_each_slot_once(degrees):
-    ptr = torch.tensor([0, *degrees]).cumsum(0).int()
-    edges = sum(degrees)
-    pieces = schedule(ptr, edges)[: len(degrees) + edges // PIECE_EDGES].tolist()
+@sampled(degrees=list(itertools.product([0, 1, 5, 255, 256, 257, 512, 2000], repeat=3)), copies=(1, 1, 50))
+def test_schedule_covers_each_slot_once(triton_target, degrees, copies):
+    degrees = torch.tensor(degrees).repeat(copies)
+    rows = torch.repeat_interleave(degrees)
+    csr = Graph(torch.stack([rows, rows]), len(degrees)).to(triton_target.device, "triton").incoming
+    plan, spare = csr.plan.tolist(), (len(csr.plan) - len(degrees)) // 2
+    pieces, split = plan[: len(degrees) + spare], [entry for entry in plan[len(degrees) + spare :] if entry[0] >= 0]
     covered = [(slot, row) for row, first, count, _ in pieces for slot in range(first, first + count)]
-    rows = torch.repeat_interleave(torch.tensor(degrees)).tolist()
-    assert sorted(covered) == list(enumerate(rows))
-    assert {piece[0] for piece in pieces} - {-1} == set(range(len(degrees)))
+    assert sorted(covered) == list(enumerate(rows.tolist()))
     assert max(piece[2] for piece in pieces) <= PIECE_EDGES
+    assert (spare > 0) == (degrees.max() > PIECE_EDGES)
+    assert all(row // 128 == at // 128 for at, (row, *_) in enumerate(pieces[spare:]))
+    partials = sorted((partial, row) for row, _, _, partial in pieces if partial >= 0)
+    assert partials == [(at, row) for row, first, count, _ in split for at in range(first, first + count)]
+    assert len(dict(partials)) == len(partials) and all(at <= 2 * spare for at, _ in partials)
+
+
+@pytest.mark.parametrize("max_degree", [None, 3])
+def test_an_unchecked_graph_is_right_whatever_its_hint(target, max_degree):
+    edge_index, nodes, _ = HARD_GRAPHS["hub"]
+    graph = Graph(edge_index.to(target.device), nodes, target.backend, check=False, max_degree=max_degree)
+    x = torch.randn(nodes, 7).double()
+    expected = aggregate(Graph(edge_index, nodes, "reference"), x, None, "sym", True)
+    assert_close(aggregate(graph, x.to(target.device), None, "sym", True), expected)
+
+
+def test_a_coalesced_graph_moves_between_back_ends(target):
+    edge_index, nodes, _ = HARD_GRAPHS["hub"]
+    edge_index, weight = torch.cat([edge_index, edge_index.flip(0)], 1), torch.ones(2 * edge_index.shape[1])
+    base, merge = canonical(Graph(edge_index, nodes), weight)
+    there = torch.device(target.device), target.backend
+    moved, x = base.to(*there), torch.randn(nodes, 7)
+    assert moved.graph.backend == target.backend and moved.graph.outgoing.col is moved.graph.incoming.col
+    assert torch.equal(merge.to(*there)(weight.to(target.device)), moved.weight)
+    expected = aggregate(base.graph, x, base.weight)
+    assert_close(aggregate(moved.graph, x.to(target.device), moved.weight), expected, torch.float32)
 
 
 @pytest.mark.parametrize(

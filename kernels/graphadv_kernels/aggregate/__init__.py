@@ -72,7 +72,11 @@ class Adjacency:
         if graph.num_sources != graph.num_targets:
             raise ValueError(f"hops need a square graph, not {graph}")
         factors = (None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops))
-        return FusedHops.apply(x, hop_weights, *factors, graph.topology, norm == "sym", graph.backend)
+        backend, width = graph.backend, x.shape[1]
+        missing = -width % (16 // x.element_size()) if backend == "triton" else 0
+        padded = torch.nn.functional.pad(x, (0, missing)) if missing else x  # once, and not at every hop
+        out = FusedHops.apply(padded, hop_weights, *factors, graph.topology, norm == "sym", backend)
+        return out[:, :width] if missing else out
 
     def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:
         """Checks `x`, and gives the weights, the scales and the loops in the type and shape for it."""

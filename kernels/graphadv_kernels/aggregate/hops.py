@@ -1,6 +1,6 @@
 """A weighted sum of repeated aggregations, as one autograd node, for narrow features.
 
-There an aggregation's time goes with the edges and not the width. So the backward pass lays all
+There an aggregation's time goes with the edges and not the width. So the backward pass puts all
 hops side by side, and takes the weights' gradient from one pass over the edges.
 """
 

@@ -1,6 +1,7 @@
 """The aggregation operator and its derivatives.
 
-Both passes are one kernel, `spmm`. For each row r of a CSR, over its edges e with other end c:
+Both passes are one kernel, `spmm`: a sparse product (SpMM) fused with a sampled dense one (SDDMM).
+For each row r of a CSR, over its edges e with other end c:
 
     out[r]      = row_scale[r] · (Σ weight[e] · col_scale[c] · x[c] + loops[r] · col_scale[r] · x[r])
     edge_dot[e] = row_scale[r] · col_scale[c] · ⟨x[c], partner[r]⟩
@@ -8,8 +9,8 @@ Both passes are one kernel, `spmm`. For each row r of a CSR, over its edges e wi
     flow[r]     = Σ weight[e] · edge_dot[e]
 
 `x`, `partner` and `out` are nodes × [heads ×] width; the rest are edges or nodes [× heads]. A
-missing weight or scale is 1. The forward pass gathers features over incoming edges. The backward
-pass gathers the output's gradient over outgoing edges, with the features as `partner`: `out` is
+missing weight or scale is 1. The forward pass sums features over incoming edges. The backward
+pass sums the output's gradient over outgoing edges, with the features as `partner`: `out` is
 then the features' gradient and `edge_dot` the weights', from a single read of each neighbour.
 """
 

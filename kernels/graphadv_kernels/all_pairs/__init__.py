@@ -30,7 +30,7 @@ class AbsentPairs:
         self.codes: list[tuple[Tensor, int]] = []  # by target; then by source, unless symmetric
         for order, edges in ({SYMMETRIC: (target, source)} if base.symmetric else sides).items():
             codes = empty((n, n), self.like, torch.uint8).fill_(FROM_NOISE).fill_diagonal_(FIXED)
-            codes[edges] = FIXED
+            codes.view(-1).index_fill_(0, edges[0] * n + edges[1], FIXED)
             if batch is not None:
                 for rows, owners in zip(codes.split(1024), batch.split(1024), strict=True):
                     rows.masked_fill_(owners[:, None] != batch, FIXED)

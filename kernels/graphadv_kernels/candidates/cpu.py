@@ -1,4 +1,4 @@
-"""Laying out candidates in Numba."""
+"""Merging candidates into a graph, in Numba."""
 
 from collections.abc import Callable
 
@@ -6,21 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphadv_kernels.candidates.reference import rings
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, kernel, task_count
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.tasks import task_rows
 from graphadv_kernels.runtime.vectors import given
 
+__all__ = ["merge", "merge_values", "rings"]
+
 
 @kernel
-def _lay(dtype: torch.dtype) -> Callable[..., None]:
+def _merge(dtype: torch.dtype) -> Callable[..., None]:
     """A task owns a range of nodes, with their incoming and outgoing rows."""
 
     def body(
         task: int, tasks: int, nodes: int, ptr: Int32s, col: Int32s, weight: Reals, out_ptr: Int32s,
         out_col: Int32s, out_eid: Int32s, ring: Int32s, ring_slot: Int32s, place: Int32s,
-        first: Int32s, size: Int32s, rounds: int, share: float, new_col: Int32s, new_weight: Reals,
+        first: Int32s, size: Int32s, rounds: int, fraction: float, new_col: Int32s, new_weight: Reals,
         new_out_col: Int32s, new_out_eid: Int32s,
     ) -> None:  # fmt: skip
         extra = 2 * rounds
@@ -33,7 +36,7 @@ def _lay(dtype: torch.dtype) -> Callable[..., None]:
                 if not 0 <= there < length:
                     there %= length
                 limit = length // 2 if 2 * distance == length else length * (2 * distance < length)
-                live = (here if ahead else there) < limit * (share if distance == rounds else 1.0)
+                live = (here if ahead else there) < limit * (fraction if distance == rounds else 1.0)
                 new_col[tail + k] = ring[start + there]
                 new_weight[tail + k] = 0 if live else -np.inf
                 new_out_eid[out_tail + k] = ring_slot[start + there] + (k ^ 1)
@@ -56,23 +59,23 @@ def _lay(dtype: torch.dtype) -> Callable[..., None]:
     return body
 
 
-def lay(
+def merge(
     incoming: CSR, outgoing: CSR, weight: Tensor, ring: Tensor, place: Tensor, first: Tensor,
-    size: Tensor, rounds: int, share: float,
+    size: Tensor, rounds: int, fraction: float,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:  # fmt: skip
     shape = (incoming.edges + 2 * rounds * incoming.rows,)
     out_col = None if outgoing.col is incoming.col else empty(shape, ring)
     merged = empty(shape, ring), empty(shape, weight), out_col, empty(shape, ring)
     ring_slot = incoming.ptr[1:].index_select(0, ring) + 2 * rounds * ring
-    _lay(weight.dtype)(
+    _merge(weight.dtype)(
         task_count(4 * shape[0]), incoming.rows, *incoming[:2], weight, *outgoing[:3], ring,
-        ring_slot, place, first, size, rounds, share, *merged,
+        ring_slot, place, first, size, rounds, fraction, *merged,
     )  # fmt: skip
     return merged
 
 
 @kernel
-def _lay_values(dtype: torch.dtype) -> Callable[..., None]:
+def _merge_values(dtype: torch.dtype) -> Callable[..., None]:
     """A task owns a range of rows."""
 
     def body(
@@ -89,8 +92,8 @@ def _lay_values(dtype: torch.dtype) -> Callable[..., None]:
     return body
 
 
-def lay_values(csr: CSR, extra: int, values: Tensor, fill: float | Tensor) -> Tensor:
+def merge_values(csr: CSR, extra: int, values: Tensor, fill: float | Tensor) -> Tensor:
     out = empty((csr.edges + extra * csr.rows, *values.shape[1:]), values)
     width = out.numel() // len(out)
-    _lay_values(out.dtype)(task_count(out.numel()), csr.ptr, csr.rows, extra, width, values, float(fill), out)
+    _merge_values(out.dtype)(task_count(out.numel()), csr.ptr, csr.rows, extra, width, values, float(fill), out)
     return out

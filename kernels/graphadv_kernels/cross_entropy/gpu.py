@@ -45,5 +45,5 @@ def softmax(logits: Tensor, scale: float, target: Tensor, slope: Tensor | None, 
     tile = tiles.row_tile(width)
     with tiles.on_device(logits):
         softmax_kernel[(triton.cdiv(rows, tile[0]),)](
-            rows, width, logits, tiles.float_bits(scale), target, slope, each, *tile
+            rows, width, logits, tiles.float_bits(scale), target, slope, each, *tile, num_warps=8
         )

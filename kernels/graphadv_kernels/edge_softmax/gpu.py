@@ -8,23 +8,22 @@ from torch import Tensor
 from graphadv_kernels.edge_softmax.reference import EXPONENT_LIMIT
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime import tiles
-from graphadv_kernels.runtime.tiles import edge_ids, read_plan, store_sum
+from graphadv_kernels.runtime.tiles import edge_ids, read_heads, store_sum
 
 
 @triton.jit(do_not_specialize=["pieces"])
-def shares_kernel(
+def edge_softmax_kernel(
     plan: tl.tensor, pieces: tl.tensor, col: tl.tensor, eid: tl.tensor, scores: tl.tensor,
     weight: tl.tensor, loops: tl.tensor, tops: tl.tensor, totals: tl.tensor, partials: tl.tensor,
-    on_edges: tl.tensor, on_loops: tl.tensor, HEADS: tl.constexpr, PHASE: tl.constexpr,
-    LIMIT: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
+    on_edges: tl.tensor, on_loops: tl.tensor, PHASE: tl.constexpr, LIMIT: tl.constexpr,
+    HEADS: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Phase 0 finds each row's top score, phase 1 its sum, and phase 2 writes the shares.
+    """Phase 0 finds each row's top score, phase 1 its sum, and phase 2 writes the attention.
 
-    A program owns one head of PIECES pieces. Split rows are joined between the phases.
+    A program owns PIECES pairs of a piece and a head. Split rows are joined between the phases.
     """
-    row, start, length, partial = read_plan(plan, pieces, PIECES)
-    head, used = tl.program_id(1), row >= 0
-    node = row * HEADS + head
+    row, start, length, partial, head = read_heads(plan, pieces, HEADS, PIECES)
+    node, used = row * HEADS + head, row >= 0
     REAL: tl.constexpr = scores.dtype.element_ty
     NOTHING: tl.constexpr = -float("inf")
     found = tl.full((PIECES, EDGES), NOTHING if PHASE == 0 else 0.0, REAL)
@@ -45,7 +44,7 @@ def shares_kernel(
         step = done + tl.arange(0, EDGES)[None, :]
         live, slot = step < length[:, None], start[:, None] + step
         edge = edge_ids(eid, slot, live)
-        score, strength = tl.load(scores + edge * HEADS + head, live, other=NOTHING), live.to(REAL)
+        score, strength = tl.load(scores + edge * HEADS + head[:, None], live, other=NOTHING), live.to(REAL)
         if weight is not None:
             strength = tl.load(weight + edge, live, other=0)
         if loops is not None:
@@ -58,7 +57,7 @@ def shares_kernel(
             if PHASE == 1:
                 found += term * strength
             else:
-                tl.store(on_edges + edge * HEADS + head, term * inverse[:, None], live)
+                tl.store(on_edges + edge * HEADS + head[:, None], term * inverse[:, None], live)
         done += EDGES
     if PHASE == 0:
         store_sum(tops, partials, row, partial, HEADS, head, tl.max(found, 1), used)
@@ -75,9 +74,9 @@ def fill_shares(
     partials = tiles.scratch(csr, scores, heads)
     with tiles.on_device(scores):
         for phase in range(3):
-            tiles.over_pieces(
-                shares_kernel, csr, heads, csr.col, csr.eid, scores, weight, loops, *sums, partials,
-                on_edges, on_loops, heads, phase, EXPONENT_LIMIT,
+            tiles.over_heads(
+                edge_softmax_kernel, csr, heads, csr.col, csr.eid, scores, weight, loops, *sums, partials,
+                on_edges, on_loops, phase, EXPONENT_LIMIT,
             )  # fmt: skip
             if phase < 2:
                 tiles.join(csr, partials, sums[phase], maximum=phase == 0)

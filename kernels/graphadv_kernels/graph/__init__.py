@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphadv_kernels.graph.csr import CSR, PIECE_EDGES, EdgeList, directions, schedule
-from graphadv_kernels.runtime.backends import bodies, resolve_backend
+from graphadv_kernels.graph.build import longest_row, moved_csr, scheduled, sort, sort_op, unsorted
+from graphadv_kernels.graph.csr import CSR, EdgeList, directions
+from graphadv_kernels.runtime.backends import resolve_backend
 from graphadv_kernels.runtime.dispatch import is_recorded, is_traced, needs_reference
-from graphadv_kernels.runtime.operators import Operator
-from graphadv_kernels.runtime.torch_private import has_storage, without_transforms
+from graphadv_kernels.runtime.memory import moved
+from graphadv_kernels.runtime.torch_private import has_storage
 
 MAX_SIZE = 2**31 - 1024  # nodes or edges: slots are int32, with room to read a tile ahead
 
@@ -21,30 +22,43 @@ class Graph:
     `num_nodes` is a count, or `(sources, targets)` for a rectangular graph. `backend` is "cpu",
     "triton", "reference", or "auto" to follow the device. The graph keeps no reference to
     `edge_index`, and never changes.
+
+    On a GPU, checking the ids waits for the device. `check=False` vouches for them, and nothing
+    waits. `max_degree` is then a hint: if no node has more than 256 edges, every sum saves a launch.
     """
 
-    def __init__(self, edge_index: Tensor, num_nodes: int | tuple[int, int], backend: str = "auto") -> None:
+    def __init__(
+        self, edge_index: Tensor, num_nodes: int | tuple[int, int], backend: str = "auto", *, check: bool = True,
+        max_degree: int | None = None,
+    ) -> None:  # fmt: skip
         sources, targets = _check(edge_index, num_nodes)
         backend = resolve_backend(backend, edge_index.device)
         traced = is_traced(edge_index)
         if is_recorded() or edge_index.is_meta or not (traced or has_storage(edge_index)):
-            self._adopt(*_unsorted(edge_index, sources, targets), "reference")
+            self._adopt(*unsorted(edge_index, sources, targets), "reference", None)
         elif traced:
-            missing, *topology = _sort_op.registered(edge_index, sources, targets, backend)
+            missing, *topology = sort_op.registered(edge_index, sources, targets, backend)
             if backend != "triton":
                 topology[3] = topology[7] = None
-            self._adopt(*directions(topology), missing, backend)
+            self._adopt(*directions(topology), missing, backend, None)
         else:
-            self._adopt(*_sort(edge_index, sources, targets, backend), backend)
+            incoming, outgoing, missing = sort(edge_index, sources, targets, backend, check)
+            if backend == "triton":
+                max_degree = longest_row(incoming, outgoing) if check else max_degree
+                incoming, outgoing = (scheduled(*csr[:3], backend, max_degree) for csr in (incoming, outgoing))
+            self._adopt(incoming, outgoing, missing, backend, max_degree)
 
     @classmethod
-    def from_sorted(cls, incoming: CSR, outgoing: CSR, missing_loops: Tensor, backend: str) -> "Graph":
+    def from_sorted(
+        cls, incoming: CSR, outgoing: CSR, missing_loops: Tensor, backend: str, max_degree: int | None = None
+    ) -> "Graph":
         """A graph from parts that a kernel made. Nothing is checked."""
         graph = cls.__new__(cls)
-        graph._adopt(incoming, outgoing, missing_loops, backend)
+        graph._adopt(incoming, outgoing, missing_loops, backend, max_degree)
         return graph
 
-    def _adopt(self, incoming: CSR, outgoing: CSR, missing_loops: Tensor, backend: str) -> None:
+    def _adopt(self, incoming: CSR, outgoing: CSR, missing_loops: Tensor, backend: str, max_degree: int | None) -> None:
+        self.max_degree = max_degree  # a bound for both directions, where the host knows one
         self.incoming, self.outgoing, self._backend = incoming, outgoing, backend
         self.missing_loops = missing_loops  # fp32: 1 for a target without a self-loop, else 0
         self.topology: list[Any] = [*incoming, *outgoing]
@@ -59,7 +73,22 @@ class Graph:
     def reversed(self) -> "Graph":
         """The same edges in the same order, pointing the other way. Nothing is sorted again."""
         missing = torch.nn.functional.pad(self.missing_loops, (0, self.num_sources - self.num_targets), value=1)
-        return Graph.from_sorted(self.outgoing, self.incoming, missing, self._backend)
+        return Graph.from_sorted(self.outgoing, self.incoming, missing, self._backend, self.max_degree)
+
+    def to(self, device: torch.device | str, backend: str = "auto") -> "Graph":
+        """The same graph on `device`. Nothing is sorted again, and a graph from the CPU waits for nothing."""
+        device = torch.device(device)
+        backend, max_degree = resolve_backend(backend, device), self.max_degree
+        if isinstance(self.incoming, EdgeList):
+            return Graph(self.edge_index().to(device), (self.num_sources, self.num_targets), backend)
+        if max_degree is None and backend == "triton" and self.device.type == "cpu":
+            max_degree = longest_row(self.incoming, self.outgoing)
+        incoming = moved_csr(self.incoming, device, backend, max_degree)
+        if self.outgoing.col is self.incoming.col:
+            outgoing = incoming._replace(eid=moved(self.outgoing.eid, device))
+        else:
+            outgoing = moved_csr(self.outgoing, device, backend, max_degree)
+        return Graph.from_sorted(incoming, outgoing, moved(self.missing_loops, device), backend, max_degree)
 
     def edge_index(self) -> Tensor:
         """The edges as they were given, 2 × edges, as int64."""
@@ -70,10 +99,6 @@ class Graph:
             f"Graph(sources={self.num_sources}, targets={self.num_targets}, "
             f"edges={self.num_edges}, backend={self._backend!r})"
         )
-
-
-def scheduled(ptr: Tensor, col: Tensor, eid: Tensor | None, backend: str) -> CSR:
-    return CSR(ptr, col, eid, schedule(ptr, col.shape[0]) if backend == "triton" else None)
 
 
 def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
@@ -95,62 +120,3 @@ def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
     if edge_index.shape[1] > MAX_SIZE:
         raise ValueError(f"edge_index has {edge_index.shape[1]} edges; the limit is {MAX_SIZE}")
     return sources, targets  # type: ignore[return-value]
-
-
-def _unsorted(edge_index: Tensor, sources: int, targets: int) -> tuple[CSR, CSR, Tensor]:
-    source, target = edge_index[0], edge_index[1]
-    incoming = EdgeList.of(target, source, targets)
-    loops = source.new_zeros(targets).scatter_add(0, incoming.row, (source == target).to(source.dtype))
-    return incoming, EdgeList.of(source, target, sources), (loops == 0).float()
-
-
-def _sort(edge_index: Tensor, sources: int, targets: int, backend: str) -> tuple[CSR, CSR, Tensor]:
-    """A graph that is built in inference mode or inside a transform must serve training later."""
-    if torch.is_inference_mode_enabled():
-        with torch.inference_mode(False):
-            return _sort(edge_index, sources, targets, backend)
-    with without_transforms():
-        return _sorted(edge_index, sources, targets, backend)
-
-
-def _sorted(edge_index: Tensor, sources: int, targets: int, backend: str) -> tuple[CSR, CSR, Tensor]:
-    body = bodies("graph", backend)
-    edge_index = edge_index.contiguous()
-    valid, by_source, by_target, missing = body.survey(edge_index, sources, targets)
-    source, target = edge_index[0], edge_index[1]
-    if not valid:
-        _refuse_ids(source, sources, 0)
-        _refuse_ids(target, targets, 1)
-    incoming = scheduled(*body.group(target, source, targets, by_target), backend)  # type: ignore[call-arg]
-    outgoing = scheduled(*body.group(source, target, sources, by_source), backend)  # type: ignore[call-arg]
-    return incoming, outgoing, missing
-
-
-def _refuse_ids(ids: Tensor, count: int, end: int) -> None:
-    wrong = ((ids < 0) | (ids >= count)).nonzero()
-    if len(wrong):
-        edge = int(wrong[0])
-        raise ValueError(f"edge_index[{end}, {edge}] is {int(ids[edge])}, but node ids must be in [0, {count})")
-
-
-def _sort_edges(edge_index: Tensor, sources: int, targets: int, backend: str) -> list[Tensor]:
-    """The parts of a graph, with shapes that do not depend on the ids."""
-    incoming, outgoing, missing = _sort(edge_index, sources, targets, backend)
-    parts = [missing]
-    for ptr, col, eid, plan in (incoming, outgoing):
-        eid = torch.arange(len(col), dtype=col.dtype, device=col.device) if eid is None else eid
-        parts += [ptr, col, eid, ptr.new_empty((0, 4)) if plan is None else plan]
-    return parts
-
-
-def _sort_edges_fake(edge_index: Tensor, sources: int, targets: int, backend: str) -> list[Tensor]:
-    edges = edge_index.shape[1]
-    parts = [edge_index.new_empty(targets, dtype=torch.float32)]
-    for rows in (targets, sources):
-        entries = rows + 2 * (edges // PIECE_EDGES) if backend == "triton" else 0
-        shapes = (rows + 1,), (edges,), (edges,), (entries, 4)
-        parts += [edge_index.new_empty(shape, dtype=torch.int32) for shape in shapes]
-    return parts
-
-
-_sort_op = Operator("sort_edges", _sort_edges, _sort_edges_fake)

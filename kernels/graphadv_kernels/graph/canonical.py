@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate.sums import sum_rows
-from graphadv_kernels.graph import Graph, scheduled
+from graphadv_kernels.graph import Graph
+from graphadv_kernels.graph.build import moved_csr, scheduled
 from graphadv_kernels.graph.csr import CSR, EdgeList
-from graphadv_kernels.runtime.backends import bodies
+from graphadv_kernels.runtime.backends import bodies, resolve_backend
+from graphadv_kernels.runtime.memory import moved
 
 
 class Canonical(NamedTuple):
@@ -20,6 +22,10 @@ class Canonical(NamedTuple):
     graph: Graph
     weight: Tensor
     symmetric: bool
+
+    def to(self, device: torch.device, backend: str = "auto") -> "Canonical":
+        """Coalescing reads sizes from the device. A batch that is coalesced on the CPU and moved never waits."""
+        return Canonical(self.graph.to(device, backend), moved(self.weight, device), self.symmetric)
 
 
 class Merge(NamedTuple):
@@ -34,11 +40,16 @@ class Merge(NamedTuple):
             return values.index_select(0, self.order)
         return sum_rows(values, self.runs, self.backend)
 
+    def to(self, device: torch.device, backend: str = "auto") -> "Merge":
+        backend = resolve_backend(backend, device)
+        runs = None if self.runs is None else moved_csr(self.runs, device, backend, None)
+        return Merge(moved(self.order, device), runs, backend)
+
 
 def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
     """A square graph with its edges sorted by target and source, and each pair listed once."""
     nodes, backend, outgoing = graph.num_targets, graph.backend, graph.outgoing
-    group = bodies("graph", backend).group
+    group, longest = bodies("graph", backend).group, graph.max_degree
     if isinstance(outgoing, EdgeList):
         outgoing = CSR(*group(outgoing.row, outgoing.col, nodes, False), None)  # type: ignore[call-arg]
     ptr, source, order = group(outgoing.col, outgoing.row_of_slot(), nodes, False)
@@ -49,17 +60,17 @@ def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
     repeats = (source[1:] == source[:-1]) & (target[1:] == target[:-1])
     if repeats.any():
         first = torch.cat([repeats.new_ones(1), ~repeats]).nonzero()[:, 0].int()
-        runs = scheduled(torch.cat([first, first.new_tensor([len(order)])]), order, order, backend)
+        runs = scheduled(torch.cat([first, first.new_tensor([len(order)])]), order, order, backend, longest)
         source, target = source.index_select(0, first), target.index_select(0, first)
         ptr = torch.searchsorted(first, ptr, out_int32=True)
 
-    incoming = scheduled(ptr, source, None, backend)
+    incoming = scheduled(ptr, source, None, backend, longest)
     out_ptr, out_col, mirror = group(source, target, nodes, False)
     if torch.equal(ptr, out_ptr) and torch.equal(source, out_col):
         outgoing = incoming._replace(eid=mirror)
     else:
-        outgoing = scheduled(out_ptr, out_col, mirror, backend)
-    merged = Graph.from_sorted(incoming, outgoing, graph.missing_loops, backend)
+        outgoing = scheduled(out_ptr, out_col, mirror, backend, longest)
+    merged = Graph.from_sorted(incoming, outgoing, graph.missing_loops, backend, longest)
     return merged, Merge(order, runs, backend)
 
 

@@ -75,13 +75,12 @@ def _scan(dtype: torch.dtype) -> Callable[..., None]:
     return body
 
 
-def survey(edge_index: Tensor, sources: int, targets: int) -> tuple[bool, bool, bool, Tensor]:
+def survey(edge_index: Tensor, sources: int, targets: int) -> tuple[Tensor, Tensor]:
     edges = edge_index.shape[1]
     flags = edge_index.new_ones(3, dtype=torch.int32)
     missing = edge_index.new_ones(targets, dtype=torch.float32)
     _survey(edge_index.dtype)(task_count(edges), edge_index, edges, sources, targets, flags, missing)
-    valid, by_source, by_target = flags.tolist()
-    return valid, by_source, by_target, missing
+    return flags, missing
 
 
 def group(row: Tensor, col: Tensor, rows: int, ascending: bool) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -10,12 +10,19 @@ PIECE_EDGES = 256  # on a GPU, a longer row is split between programs
 
 
 class CSR(NamedTuple):
-    """Edges grouped by one end. Row r owns the slots `ptr[r] : ptr[r + 1]`. All are int32."""
+    """Edges grouped by one end. Row r owns the slots `ptr[r] : ptr[r + 1]`. All are int32.
+
+    `plan` cuts rows into pieces for the Triton kernels, and has four columns. It starts with
+    `rows + spare_pieces` pieces, each (row, first slot, slots, partial). `partial` is -1 for a whole
+    row, and otherwise the scratch row that takes the piece's sum. Then come `spare_pieces` split
+    rows, each (row, first partial, partials, 0). Unused entries have row -1. Rows keep their order,
+    so that neighbours stay in the cache. Only small windows are sorted by length, as in SELL-C-σ.
+    """
 
     ptr: Tensor
     col: Tensor  # each slot's other end
     eid: Tensor | None  # each slot's position in the caller's order; None if that is the same
-    plan: Tensor | None  # the Triton kernels' schedule; CPU tasks find theirs from `ptr`
+    plan: Tensor | None  # None on the CPU, where tasks find their rows from `ptr`
 
     @property
     def rows(self) -> int:
@@ -64,35 +71,6 @@ def directions(topology: Sequence[Any]) -> tuple[CSR, CSR]:
     return CSR(*topology[:4]), CSR(*topology[4:])
 
 
-def schedule(ptr: Tensor, edges: int) -> Tensor:
-    """Cut rows into pieces of at most PIECE_EDGES slots, longest first, for the Triton kernels.
-
-    The plan has four columns. It starts with `rows + edges // PIECE_EDGES` pieces, each (row,
-    first slot, slots, partial). `partial` is -1 for a whole row, and otherwise the scratch row
-    that takes the piece's sum. Then come `edges // PIECE_EDGES` split rows, each (row, first
-    partial, partials, 0). Unused entries have row -1. These sizes are upper bounds, so nothing
-    waits for the device.
-    """
-    rows, spare = ptr.shape[0] - 1, edges // PIECE_EDGES
-    if rows == 0:
-        return ptr.new_empty((0, 4))
-    ptr = ptr.long()
-    counts = ((ptr.diff() + PIECE_EDGES - 1) // PIECE_EDGES).clamp(min=1)
-    partials = torch.where(counts > 1, counts, 0)
-    first_partial, stops = partials.cumsum(0) - partials, counts.cumsum(0)
-
-    piece = torch.arange(rows + spare, device=ptr.device)
-    used = piece < stops[-1]
-    row = torch.searchsorted(stops, piece, right=True).clamp(max=rows - 1)
-    within = piece - (stops - counts)[row]
-    start = (ptr[row] + within * PIECE_EDGES) * used
-    length = (ptr[row + 1] - start).clamp(max=PIECE_EDGES) * used
-    partial = torch.where(used & (counts[row] > 1), first_partial[row] + within, -1)
-    pieces = torch.stack([torch.where(used, row, -1), start, length, partial], dim=1)
-
-    rank = torch.arange(1, spare + 1, device=ptr.device)
-    found = torch.searchsorted((counts > 1).cumsum(0), rank)
-    hub, used = found.clamp(max=rows - 1), found < rows
-    columns = [torch.where(used, hub, -1), first_partial[hub], partials[hub] * used, 0 * hub]
-    longest_first = length.argsort(descending=True, stable=True)
-    return torch.cat([pieces[longest_first], torch.stack(columns, dim=1)]).int()
+def spare_pieces(edges: int, max_degree: int | None) -> int:
+    """A bound on the pieces beyond one for each row, and on the split rows, that needs no look at the device."""
+    return 0 if max_degree is not None and max_degree <= PIECE_EDGES else edges // PIECE_EDGES

@@ -4,15 +4,14 @@ import torch
 from torch import Tensor
 
 
-def survey(edge_index: Tensor, sources: int, targets: int) -> tuple[bool, bool, bool, Tensor]:
-    """Whether all ids are valid, sources ascend and targets ascend; 1 where a loop is missing."""
+def survey(edge_index: Tensor, sources: int, targets: int) -> tuple[Tensor, Tensor]:
+    """Three flags: all ids are valid, sources ascend, targets ascend. Then 1 for each target with no loop."""
     source, target = edge_index
-    valid = ((source >= 0) & (source < sources) & (target >= 0) & (target < targets)).all()
-    flags = torch.stack([valid, (source.diff() >= 0).all(), (target.diff() >= 0).all()]).tolist()
+    valid = (source >= 0) & (source < sources) & (target >= 0) & (target < targets)
+    flags = torch.stack([valid.all(), (source.diff() >= 0).all(), (target.diff() >= 0).all()])
     missing = torch.ones(targets + 1, dtype=torch.float32, device=source.device)
-    if flags[0]:
-        missing.index_fill_(0, torch.where(source == target, target, targets).long(), 0)
-    return flags[0], flags[1], flags[2], missing[:targets]
+    missing.index_fill_(0, torch.where(valid & (source == target), target, targets).long(), 0)
+    return flags, missing[:targets]
 
 
 def group(row: Tensor, col: Tensor, rows: int, ascending: bool) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -20,7 +20,7 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     if backend == "auto":
         if device.type == "cpu":
             return "cpu"
-        return "triton" if device.type == "cuda" and _HAS_TRITON else "reference"
+        backend = "triton" if device.type == "cuda" and _HAS_TRITON else "reference"
     if backend not in _MODULES:
         raise ValueError(f"backend must be 'auto', 'cpu', 'triton' or 'reference', not {backend!r}")
     if backend == "cpu" and device.type != "cpu":
@@ -30,6 +30,8 @@ def resolve_backend(backend: str, device: torch.device) -> str:
             raise ValueError("backend 'triton' needs the triton package, which is not installed")
         if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             raise ValueError(f"backend 'triton' needs a GPU, but the tensors are on {device}")
+        if not torch.compiler.is_compiling():
+            importlib.import_module("graphadv_kernels.runtime.triton_driver").start_driver()
     return backend
 
 

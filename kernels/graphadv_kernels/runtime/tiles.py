@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphadv_kernels.graph.csr import CSR, PIECE_EDGES
+from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.backends import sum_dtype
+from graphadv_kernels.runtime.triton_driver import INTERPRETED
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The interpreter's time goes with the number of programs and steps, so there tiles are large.
 SCALAR_TILE = {"PIECES": 256, "EDGES": 64} if INTERPRETED else {"PIECES": 32, "EDGES": 8}
 FLAT_TILE = 1 << 15 if INTERPRETED else 1024
@@ -41,8 +41,50 @@ def row_tile(width: int) -> tuple[int, int]:
     return FLAT_TILE // cols, cols
 
 
+@triton.jit(do_not_specialize=["count", "width", "stride"])
+def pad_kernel(
+    x: tl.tensor, count: tl.tensor, width: tl.tensor, stride: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Rows of `width` values become rows of `stride`. A program owns BLOCK values of `out`."""
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, col = at // stride, at % stride
+    tl.store(out + at, tl.load(x + row * width + col, (at < count) & (col < width), other=0), at < count)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` with each row padded by zeros to a multiple of 16 bytes, the widest load of a GPU."""
+    missing = -x.shape[-1] % (16 // x.element_size())
+    if not missing and x.data_ptr() % 16 == 0:
+        return x
+    out = x.new_empty(*x.shape[:-1], x.shape[-1] + missing)
+    over_values(pad_kernel, out.numel(), x, out.numel(), x.shape[-1], out.shape[-1], out)
+    return out
+
+
+def split_count(csr: CSR) -> int:
+    """The plan's entries for split rows, which follow its pieces. It is 0 if no row is split."""
+    assert csr.plan is not None
+    return (csr.plan.shape[0] - csr.rows) // 2
+
+
 def piece_count(csr: CSR) -> int:
-    return csr.rows + csr.edges // PIECE_EDGES
+    return csr.rows + split_count(csr)
+
+
+def over_values(kernel: Any, count: int, first: Tensor, *arguments: Any) -> None:
+    """Launch a kernel whose programs each own BLOCK of `count` values."""
+    if count:
+        with on_device(first):
+            kernel[(triton.cdiv(count, FLAT_TILE),)](first, *arguments, BLOCK=FLAT_TILE, num_warps=8)
+
+
+def over_heads(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
+    """Launch a kernel that calls `read_heads`. It takes the plan first, and HEADS, PIECES and EDGES last."""
+    pieces = piece_count(csr)
+    if pieces * heads:
+        with on_device(csr.ptr):
+            grid = (triton.cdiv(pieces * heads, SCALAR_TILE["PIECES"]),)
+            kernel[grid](csr.plan, pieces, *arguments, HEADS=heads, **SCALAR_TILE)
 
 
 def over_pieces(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
@@ -55,17 +97,43 @@ def over_pieces(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
 
 def scratch(csr: CSR, like: Tensor, width: int) -> Tensor:
     """Room for the sums of the pieces of split rows."""
-    return like.new_empty((2 * (csr.edges // PIECE_EDGES) + 1, width), dtype=sum_dtype(like.dtype))
+    return like.new_empty((2 * split_count(csr) + 1, width), dtype=sum_dtype(like.dtype))
+
+
+@triton.jit
+def _read_pieces(plan: tl.tensor, count: tl.tensor, piece: tl.tensor) -> tuple:
+    entry, inside = plan + 4 * piece, piece < count
+    row = tl.load(entry, inside, other=-1).to(tl.int64)
+    start, length = tl.load(entry + 1, inside, other=0), tl.load(entry + 2, inside, other=0)
+    return row, start, length, tl.load(entry + 3, inside, other=-1).to(tl.int64)
 
 
 @triton.jit
 def read_plan(plan: tl.tensor, count: tl.tensor, PIECES: tl.constexpr) -> tuple:
     """This program's entries of the schedule. Rows are 64-bit, and -1 past the end."""
-    piece = tl.program_id(0).to(tl.int64) * PIECES + tl.arange(0, PIECES)
-    entry, inside = plan + 4 * piece, piece < count
-    row = tl.load(entry, inside, other=-1).to(tl.int64)
-    start, length = tl.load(entry + 1, inside, other=0), tl.load(entry + 2, inside, other=0)
-    return row, start, length, tl.load(entry + 3, inside, other=-1).to(tl.int64)
+    return _read_pieces(plan, count, tl.program_id(0).to(tl.int64) * PIECES + tl.arange(0, PIECES))
+
+
+@triton.jit
+def read_heads(plan: tl.tensor, count: tl.tensor, HEADS: tl.constexpr, PIECES: tl.constexpr) -> tuple:
+    """`read_plan` for PIECES pairs of a piece and a head, then the heads.
+
+    A piece's heads are neighbours in the tile, as they are in memory, so they are read together.
+    """
+    pair = tl.program_id(0).to(tl.int64) * PIECES + tl.arange(0, PIECES)
+    row, start, length, partial = _read_pieces(plan, count, pair // HEADS)
+    return row, start, length, partial, (pair % HEADS).to(tl.int32)
+
+
+@triton.jit
+def count_below(ascending: tl.tensor, count: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """For each of `bound`, how many of the first `count` values are smaller: a binary search."""
+    found, left = tl.zeros(bound.shape, tl.int32), count
+    while left > 0:
+        half = (left + 1) // 2
+        found += tl.where(tl.load(ascending + found + (half - 1)) < bound, half, 0)
+        left -= half
+    return found
 
 
 @triton.jit
@@ -104,7 +172,7 @@ def store_sum(
 
 
 @triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
+def mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
     bits = (bits ^ (bits >> 15)) * 0x735A2D97
     return bits ^ (bits >> 15)
@@ -113,7 +181,7 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def pair_bits(key: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
     """`noise.pair_bits`, in 32-bit arithmetic."""
-    return (_mix(_mix((first ^ key).to(tl.uint32)) ^ second.to(tl.uint32)) >> 8).to(tl.int32)
+    return (mix(mix((first ^ key).to(tl.uint32)) ^ second.to(tl.uint32)) >> 8).to(tl.int32)
 
 
 @triton.jit
@@ -144,7 +212,7 @@ def join_kernel(
 
 
 def join(csr: CSR, partials: Tensor, out: Tensor, maximum: bool = False) -> None:
-    width, hubs = partials.shape[1], csr.edges // PIECE_EDGES
+    width, hubs = partials.shape[1], split_count(csr)
     features = min(triton.next_power_of_2(width), 4096 if INTERPRETED else 256)
     if hubs:
         join_kernel[(hubs, triton.cdiv(width, features))](

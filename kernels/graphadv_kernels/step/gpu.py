@@ -23,7 +23,7 @@ def with_sign(size: tl.tensor, of: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["eps", "step", "lower", "upper"])
 def sign_step_kernel(
-    count: tl.tensor, value: tl.tensor, grad: tl.tensor, clean: tl.tensor, eps: tl.tensor,
+    value: tl.tensor, count: tl.tensor, grad: tl.tensor, clean: tl.tensor, eps: tl.tensor,
     eps_each: tl.tensor, step: tl.tensor, step_each: tl.tensor, lower: tl.tensor, upper: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -84,11 +84,10 @@ def sign_step(
     value: Tensor, grad: Tensor, clean: Tensor, eps: float, eps_each: Tensor | None, step: float,
     step_each: Tensor | None, lower: float, upper: float,
 ) -> None:  # fmt: skip
-    with tiles.on_device(value):
-        sign_step_kernel[(triton.cdiv(value.numel(), tiles.FLAT_TILE),)](
-            value.numel(), value, grad, clean, float_bits(eps), eps_each, float_bits(step),
-            step_each, float_bits(lower), float_bits(upper), tiles.FLAT_TILE,
-        )  # fmt: skip
+    tiles.over_values(
+        sign_step_kernel, value.numel(), value, value.numel(), grad, clean, float_bits(eps), eps_each,
+        float_bits(step), step_each, float_bits(lower), float_bits(upper),
+    )  # fmt: skip
 
 
 def graph_step(
