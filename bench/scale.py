@@ -11,7 +11,7 @@ from typing import Any
 from bench.speed.measure import Row, markdown, reset_peak, seconds, status_gib
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
-from graphadv.training import prepare
+from graphadv.train import prepare
 from graphadv.training.footprint import Size, block_size, evaluation_bytes, training_bytes
 from graphadv_kernels import Graph
 
@@ -43,7 +43,7 @@ def measure(name: str, **settings: Any) -> Row:
         "epoch, s": times[-1],
         "peak GiB": peak,
         "added GiB": peak - loaded,
-        "estimate": training_bytes(Size.of(run.feed.problem, run.settings), run.settings) / 2**30,
+        "estimate": training_bytes(Size.of(run.loader.dataset, run.settings), run.settings) / 2**30,
     }
 
 

@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 from graphadv.settings import PAPER
 
 if TYPE_CHECKING:
-    from graphadv.adversary import Adversary
-    from graphadv.attacks import evaluate
-    from graphadv.result import Result, load
+    from graphadv.adversary.api import Adversary
+    from graphadv.attacks.evaluation import evaluate
+    from graphadv.storage.result import Result, load
     from graphadv.swap import accelerate
-    from graphadv.training import train_fast
+    from graphadv.train import train_fast
 
 __all__ = ["PAPER", "Adversary", "Result", "accelerate", "evaluate", "load", "train_fast"]
 
 # Imported on first use, so that `graphadv --help` does not wait for torch.
 _HOMES = {
-    "Adversary": "adversary",
-    "Result": "result",
+    "Adversary": "adversary.api",
+    "Result": "storage.result",
     "accelerate": "swap",
-    "evaluate": "attacks",
-    "load": "result",
-    "train_fast": "training",
+    "evaluate": "attacks.evaluation",
+    "load": "storage.result",
+    "train_fast": "train",
 }
 
 

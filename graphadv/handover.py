@@ -29,5 +29,5 @@ class Handover:
 
     def alias(self) -> Tensor:
         alias = self.edge_index.detach()
-        alias.graphadv_handover = self
+        alias.graphadv_handover = self  # type: ignore[attr-defined]
         return alias

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, Self
 
+from graphadv.registry import MODELS, PERTURBATIONS, TASKS, part
+
 Rule = tuple[str, Callable[[Any], bool]]  # what is expected, and the test for it
 
 
@@ -30,8 +32,6 @@ def _instance(what: str, attribute: str) -> Rule:
     return what, lambda v: hasattr(v, attribute) and not isinstance(v, type)
 
 
-ATTACKS = ("random", "dice", "prbcd", "grbcd", "lure")  # those of `evaluate`
-
 NONE = _among(None)
 FLAG: Rule = "True or False", lambda v: isinstance(v, bool)
 POSITIVE: Rule = "a number above 0", lambda v: _real(v) and v > 0
@@ -39,21 +39,25 @@ NOT_NEGATIVE: Rule = "a number of at least 0", lambda v: _real(v) and v >= 0
 BELOW_ONE: Rule = "a number in [0, 1)", lambda v: _real(v) and 0 <= v < 1
 TEXT: Rule = "a string", lambda v: isinstance(v, str)
 CALLABLE: Rule = "a function", callable
+_VOTES = "model='gpr' or 'gated', trained on one class for each node"
 PER_EDGE = _instance("a tensor with one value for each edge", "is_sparse")
 
 
-def setting(default: Any, meaning: str, *rules: Rule) -> Any:
-    return field(default=default, metadata={"meaning": meaning, "rules": rules})
+def setting(default: Any, meaning: str, *rules: Rule, only: str = "") -> Any:
+    """A default of None is filled in from the presets. With `only`, it is off unless a preset names it."""
+    off = False if FLAG in rules else 0.0
+    return field(default=default, metadata={"meaning": meaning, "rules": rules, "only": only, "off": off})
 
 
 @dataclass(frozen=True, eq=False)
 class AdversarySettings:
     """What is perturbed, within what bounds, and under which loss."""
 
-    attack: str = setting(
+    attack: Any = setting(
         "sign",
         "projected sign steps, random corners of the ε-box, discrete flips, or FLAG",
-        _among("sign", "noise", "gumbel", "flag"),
+        _among(*PERTURBATIONS, "flag"),
+        ("your own perturbation", callable),
     )
     perturb: str = setting("structure", "what the adversary moves", _among("structure", "features", "both"))
     eps: Any = setting(0.5, "how far an edge's weight may move", NOT_NEGATIVE, PER_EDGE)
@@ -79,9 +83,7 @@ class AdversarySettings:
     )
     temperature: float = setting(0.5, "below 1 sharpens the target of the KL loss", POSITIVE)
     detach: bool = setting(True, "take no gradient through the clean prediction", FLAG)
-    task: str | None = setting(
-        None, "the kind of labels; by default read from them", _among("multiclass", "binary", "regression", None)
-    )
+    task: str | None = setting(None, "the kind of labels; by default read from them", _among(*TASKS, None))
     seed: int = setting(0, "fixes the run bit for bit on one machine", _whole(0))
     backend: str = setting("auto", "the kernels to use", _among("auto", "cpu", "triton", "reference"))
 
@@ -110,6 +112,14 @@ class AdversarySettings:
             raise ValueError("loss='contrastive' needs a second view: lam above 0, and no attack='flag'")
 
     @property
+    def objective(self) -> str:
+        return "flag" if self.attack == "flag" else "consistency" if self.supervised else "contrastive"
+
+    @property
+    def supervised(self) -> bool:
+        return self.loss != "contrastive"
+
+    @property
     def inner_steps(self) -> int:
         return 0 if self.attack == "noise" else self.steps or (3 if self.attack == "flag" else 1)
 
@@ -135,68 +145,30 @@ class Settings(AdversarySettings):
     model: Any = setting(
         "auto",
         "a built-in model's name, or your own module",
-        _among("auto", "gated", "gpr", "gcn", "sage", "gin", "gat", "mlp"),
+        _among("auto", *MODELS),
         _instance("a torch.nn.Module", "named_modules"),
     )
-    eps: Any = setting(
-        None,
-        "how far an edge's weight may move; by default 0.5, or 0.9 with GPR on mostly-zero features",
-        NOT_NEGATIVE,
-        PER_EDGE,
-        NONE,
-    )
-    lam: Any = setting(
-        None,
-        "λ; 0 trains plainly; by default 1, or 0.6 with GPR, falling to 0.3 with scarce labels and for graphs",
-        NOT_NEGATIVE,
-        NONE,
-    )
-    candidates: Any = setting(
-        None,
-        "absent pairs drawn for each edge; by default 1, but at most 16 for each node",
-        NOT_NEGATIVE,
-        _among("all", None),
-    )
-    hidden: Any = setting(None, "by default 64 for nodes and 32 for graphs", _whole(1), NONE)
-    layers: int | None = setting(None, "by default 2 for nodes and 4 for graphs", _whole(1), NONE)
-    dropout: float | None = setting(
-        None, "by default 0.5 for nodes, or from 0.3 with GPR, and 0 for graphs", BELOW_ONE, NONE
-    )
-    own_loss: float | None = setting(
-        None, "the share of the task's loss that GPR takes before its hops; by default 0.4 or 0.5", BELOW_ONE, NONE
-    )
-    distil: float | None = setting(
-        None, "how much GPR's MLP learns the clean prediction, in units of λ; by default up to 1", NOT_NEGATIVE, NONE
-    )
-    size_prior: bool | None = setting(
-        None, "add what degrees and the features' mass say of a node's class; by default with GPR", FLAG, NONE
-    )
-    standardise: bool | None = setting(
-        None, "bring the features to one size, and centre dense ones; by default with GPR", FLAG, NONE
-    )
-    average: float | None = setting(
-        None, "the decay of a running average of the weights; by default 0.95 with GPR, else 0", BELOW_ONE, NONE
-    )
-    batch_norm: bool | None = setting(None, "by default for graphs only", FLAG, NONE)
-    epochs: int | None = setting(None, "by default 200 for nodes and 60 for graphs", _whole(1), NONE)
-    warmup: int | None = setting(
-        None, "plain epochs before the adversary starts; by default a quarter", _whole(0), NONE
-    )
-    ramp: bool | None = setting(
-        None, "raise λ gradually after the warm-up; by default with GPR on mostly-zero features", FLAG, NONE
-    )
+    eps: Any = setting(None, "how far an edge's weight may move", NOT_NEGATIVE, PER_EDGE, NONE)
+    lam: Any = setting(None, "λ, the weight of the consistency loss; 0 trains plainly", NOT_NEGATIVE, NONE)
+    candidates: Any = setting(None, "absent pairs drawn for each edge", NOT_NEGATIVE, _among("all", None))
+    hidden: Any = setting(None, "the model's width", _whole(1), NONE)
+    layers: Any = setting(None, "its depth, and the hops of a sampled block", _whole(1), NONE)
+    dropout: Any = setting(None, "also on the input, if that is mostly zeros", BELOW_ONE, NONE)
+    own_loss: Any = setting(None, "the part of the task's loss taken before the hops", BELOW_ONE, NONE, only=_VOTES)
+    distil: Any = setting(None, "how much the MLP learns the clean prediction, in λ", NOT_NEGATIVE, NONE, only=_VOTES)
+    size_prior: Any = setting(None, "add what degrees and the features' mass say of a class", FLAG, NONE, only=_VOTES)
+    standardise: Any = setting(None, "bring features to one size, and centre dense ones", FLAG, NONE, only=_VOTES)
+    average: Any = setting(None, "the decay of a running average of the weights", BELOW_ONE, NONE)
+    batch_norm: Any = setting(None, "after each hidden layer", FLAG, NONE)
+    epochs: Any = setting(None, "passes over the training data", _whole(1), NONE)
+    warmup: Any = setting(None, "plain epochs before the adversary starts", _whole(0), NONE)
+    ramp: Any = setting(None, "raise λ gradually after the warm-up", FLAG, NONE)
     optimizer: Any = setting(
         "Adam", "a name in torch.optim, or a function of (parameters, lr=, weight_decay=)", TEXT, CALLABLE
     )
     lr: float = setting(0.01, "the learning rate", POSITIVE)
-    schedule: str | None = setting(
-        None,
-        "of the learning rate; by default constant for nodes and cosine for graphs",
-        _among("constant", "cosine", None),
-    )
-    weight_decay: float | None = setting(
-        None, "by default 1 / training labels, at most 5e-3 and 20 / nodes; 0 for graphs", NOT_NEGATIVE, NONE
-    )
+    schedule: Any = setting(None, "of the learning rate", _among("constant", "cosine", None))
+    weight_decay: Any = setting(None, "the optimiser's L2 penalty", NOT_NEGATIVE, NONE)
     metric: str | None = setting(
         None,
         "picks the best epoch; by default the data set's own, or from the task",
@@ -226,6 +198,10 @@ class Settings(AdversarySettings):
         super().__post_init__()
         if self.lam != 0 and self.warmup is not None and self.epochs and self.warmup >= self.epochs:
             raise ValueError(f"warmup={self.warmup} leaves no adversarial epoch out of epochs={self.epochs}")
+
+    @property
+    def model_type(self) -> Any:
+        return part(MODELS[self.model] if isinstance(self.model, str) else "nn.wrapper:Wrapper")
 
 
 # Algorithm 1 as the paper writes it: train_fast(data, **PAPER)

@@ -41,10 +41,13 @@ def triton_target(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_poisoned():
-    """Fresh tensors are filled with NaN, so that an output that is never written shows."""
+def seeded_and_poisoned(request):
+    """For the kernels, fresh tensors are filled with NaN, so that an output that is never written shows.
+
+    That takes torch's deterministic mode. Everything else runs as it does for users, without it.
+    """
     torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(request.path.parent.name == "kernels", warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
 

@@ -7,11 +7,13 @@ import random
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import graphadv
+from graphadv_kernels import Adjacency
 
 ROOT = Path(__file__).parents[1]
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
@@ -115,3 +117,19 @@ def changed(data, **fields):
     for name, value in fields.items():
         setattr(data, name, value(data[name]) if callable(value) else value)
     return data
+
+
+class Halved:
+    """A perturbation that starts from half of each weight."""
+
+    def __init__(self, graph, settings, key):
+        self.weight = graph.adjacency.weight / 2
+
+    def leaves(self):
+        return [self.weight]
+
+    def ascend(self, grads):
+        self.weight = self.weight.detach() + 0.25 * grads[0].sign()
+
+    def apply(self, view):
+        return replace(view, adjacency=Adjacency(view.adjacency.graph, self.weight))

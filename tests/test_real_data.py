@@ -9,7 +9,7 @@ import graphadv
 from bench import datasets
 from bench.accuracy import baselines, precision
 from graphadv.cli import main
-from graphadv.data.problem import edges_of
+from graphadv.data.reading import edges_of
 from graphadv_kernels import Adjacency, Graph
 from tests.helpers import assert_close, train
 

@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphadv.adversary import Adversary, Attack
-from graphadv.models.builtin import is_sparse
-from graphadv.models.features import SparseFeatures, dropped, linear
-from graphadv.models.network import Prediction
-from graphadv.scene import Scene
+from graphadv.adversary.inner import maximise
+from graphadv.batch import GraphBatch
+from graphadv.data.dataset import is_sparse
+from graphadv.nn.base import Prediction
+from graphadv.nn.features import SparseFeatures, dropped, linear
+from graphadv.objectives.base import Attack
+from graphadv.objectives.consistency import Consistency
 from graphadv_kernels import Adjacency, Graph
 
 
@@ -136,14 +138,15 @@ class GNNGuard(TwoLayerGCN):
         return aggregate
 
 
-class GraphDefense(Adversary):
+class GraphDefense(Consistency):
     """Wang, Liu and Hsieh (2019): the warmed-up model labels every node, once. Training goes on
     against continuous changes of the adjacency that raise the loss on those labels."""
 
     labels: Tensor | None = None
 
-    def attack(self, scene: Scene, clean: Prediction | None = None) -> Attack:
-        clean = clean or self.network.predict(scene)
+    def attack(self, graph: GraphBatch, task_loss: Any, clean: Prediction | None = None) -> Attack:
+        self.calls += 1
+        clean = clean or self.teacher.predict(graph)
         self.labels = clean.output.argmax(1) if self.labels is None else self.labels
         loss = partial(F.cross_entropy, target=self.labels)
-        return Attack(self.maximise(clean.scene, loss, self._next_key()), loss)
+        return Attack(maximise(self.teacher, clean.view, loss, self.settings, self.key), loss)

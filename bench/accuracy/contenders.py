@@ -11,7 +11,8 @@ from bench import datasets
 from bench.accuracy import baselines
 from bench.accuracy.runs import Runs
 from graphadv.settings import Settings
-from graphadv.training import own_random_state, prepare
+from graphadv.train import prepare
+from graphadv.training.devices import own_random_state
 
 Options = dict[str, Any]
 _PLAIN_GRID = [{"weight_decay": decay, "dropout": rate} for decay in (5e-5, 5e-4, 5e-3) for rate in (0.5, 0.8)]
@@ -50,7 +51,7 @@ def trained(method: str, options: Options, data: Any, seed: int, **protocol: Any
             settings["model"] = _DEFENCES[method](*sizes, **own)
         run = prepare(data, settings.pop("split", None), Settings.of(settings | {"device": "cpu"}))
         if method == "GraphDefense":
-            run.adversary = baselines.GraphDefense(run.network)
+            run.objective = baselines.GraphDefense(run.model, run.average.model, run.settings)
         return run.train()
 
 

@@ -8,10 +8,10 @@ import torch
 from bench.accuracy.contenders import graph
 from bench.accuracy.runs import Runs
 from bench.speed.measure import Row
-from graphadv.adversary import perturbed
-from graphadv.adversary.losses import Distance
+from graphadv.adversary.inner import maximise, perturbed
 from graphadv.settings import Settings
-from graphadv.training import prepare
+from graphadv.tasks.multiclass import Multiclass
+from graphadv.train import prepare
 from graphadv_kernels import Adjacency
 
 
@@ -23,20 +23,24 @@ def reached(data: Any, epochs: int, **model: Any) -> dict[str, float]:
     run = prepare(data, None, Settings(**model, lam=0, epochs=epochs, progress=False, precision="full", device="cpu"))
     for epoch in range(epochs):
         run.epoch(epoch)
-    network, adversary, found = run.network, run.adversary, {}
-    scene = next(run.feed.batches(torch.Generator())).scene
-    scene = scene.on_graph(Adjacency(scene.clean.graph, scene.clean.weight))  # keeps no sums
+    trained, found = run.model.eval().requires_grad_(False), {}
+    given = next(run.loader.steps(torch.Generator())).graph
+    assert given.coalesced is not None
+    adjacency = Adjacency(given.adjacency.graph, given.adjacency.weight)  # keeps no sums
     for eps in (0.5, 0.01):
+        whole = replace(given, adjacency=adjacency, coalesced=given.coalesced._replace(eps=eps))
         for temperature in (0.5, 1.0):
-            adversary.settings = settings = replace(run.settings, eps=eps, temperature=temperature, steps=3, lam=1.0)
-            exact = network.predict(scene)
-            score, values = Distance(exact.output, settings, "cpu", 0), []
+            settings = replace(run.settings, temperature=temperature, steps=3, lam=1.0)
+            exact = trained.predict(whole)
+            score, values = Multiclass.distance(exact.output, settings, "cpu"), []
             for half in (False, True):
                 with torch.autocast("cpu", torch.bfloat16, half):
-                    x = scene.x.bfloat16() if half and isinstance(scene.x, torch.Tensor) else scene.x
-                    clean = network.predict(replace(scene, x=x))
-                    parts = adversary.maximise(clean.scene, Distance(clean.output, settings, "cpu", 0), 1)
-                values.append(float(score(network.predict(perturbed(scene, parts)).output)))
+                    x = whole.x.bfloat16() if half and isinstance(whole.x, torch.Tensor) else whole.x
+                    clean = trained.predict(replace(whole, x=x))
+                    parts = maximise(
+                        trained, clean.view, Multiclass.distance(clean.output, settings, "cpu"), settings, 1
+                    )
+                values.append(float(score(trained.run(perturbed(whole.view(), parts)))))
             base = float(score(exact.output))
             found[f"{eps} {temperature} objective"] = values[1] / values[0]
             found[f"{eps} {temperature} gain"] = (values[1] - base) / (values[0] - base)

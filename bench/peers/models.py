@@ -10,7 +10,7 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.utils import degree, scatter, to_dense_adj
 
-from graphadv.models import Blueprint
+from graphadv.nn.builtin import Config
 
 
 class StockDefault(nn.Module):
@@ -18,7 +18,7 @@ class StockDefault(nn.Module):
 
     def __init__(self, ours: Any, x: Tensor, edge_index: Tensor) -> None:
         super().__init__()
-        self.plan, self.layers = ours.plan, copy.deepcopy(ours.layers)
+        self.config, self.layers = ours.config, copy.deepcopy(ours.layers)
         self.hop_weights, self.hop = copy.deepcopy(ours.hop_weights), pyg.SimpleConv()
         self.x = (x - ours.standardiser.center) * ours.standardiser.scale
         count = degree(edge_index[1], len(x))[:, None] + 1
@@ -27,11 +27,11 @@ class StockDefault(nn.Module):
         self.prior = torch.cat(sizes, 1) @ ours.prior.weight
 
     def encode(self, _: Tensor) -> tuple[Tensor, Tensor]:
-        plan = self.plan
-        x = F.dropout(self.x, plan.dropout, self.training and plan.input_dropout)
-        own = self.layers[1](F.dropout(self.layers[0](x).relu(), plan.dropout, self.training))
-        size = own.new_full((len(x), 1), plan.vote_size * (2 + 2 * math.log(own.shape[1])))
-        return own.softmax(1) * F.dropout(size, plan.dropout * plan.vote_dropout, self.training), own
+        config = self.config
+        x = F.dropout(self.x, config.dropout, self.training and config.input_dropout)
+        own = self.layers[1](F.dropout(self.layers[0](x).relu(), config.dropout, self.training))
+        size = own.new_full((len(x), 1), config.vote_size * (2 + 2 * math.log(own.shape[1])))
+        return own.softmax(1) * F.dropout(size, config.dropout * config.vote_dropout, self.training), own
 
     def forward(self, encoded: tuple[Tensor, Tensor], edge_index: Tensor, weight: Tensor | None = None) -> Tensor:
         h = encoded[0]
@@ -47,9 +47,9 @@ class StockDefault(nn.Module):
 class StockGIN(nn.Module):
     """PyG's GINConv takes no weights, so each layer is a weighted SimpleConv and then its MLP."""
 
-    def __init__(self, plan: Blueprint) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        hidden, self.hop = plan.hidden, pyg.SimpleConv(combine_root="sum")
+        hidden, self.hop = config.hidden, pyg.SimpleConv(combine_root="sum")
         self.mlps = nn.ModuleList(
             nn.Sequential(
                 nn.Linear(width, hidden),
@@ -58,9 +58,9 @@ class StockGIN(nn.Module):
                 nn.BatchNorm1d(hidden),
                 nn.ReLU(True),
             )
-            for width in [plan.features, *[hidden] * (plan.layers - 1)]
+            for width in [config.features, *[hidden] * (config.layers - 1)]
         )
-        self.head = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, plan.outputs))
+        self.head = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, config.outputs))
 
     def forward(self, x: Tensor, edge_index: Tensor, weight: Tensor | None, batch: Tensor) -> Tensor:
         for mlp in self.mlps:

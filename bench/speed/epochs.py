@@ -20,8 +20,7 @@ from bench.speed.graphs import graph, molecules, tiny
 from bench.speed.measure import Job, Row, assert_same, interleaved, milliseconds, ratio
 from graphadv.adversary import edges
 from graphadv.settings import Settings
-from graphadv.training import prepare
-from graphadv.training.loop import Run
+from graphadv.train import Trainer, prepare
 
 
 def recipe() -> dict[str, Any]:
@@ -29,26 +28,26 @@ def recipe() -> dict[str, Any]:
     return {"model": "gcn", "hidden": 7 if tiny() else 256, "layers": 3, "steps": 3, "eps": 0.5, "candidates": 0}
 
 
-def started(data: Any, split: Any = None, **settings: Any) -> Run:
+def started(data: Any, split: Any = None, **settings: Any) -> Trainer:
     return prepare(
         data, split, Settings.of({"warmup": 0, "ramp": False, "epochs": 10**6, "progress": False} | settings)
     )
 
 
-def epochs_of(run: Run) -> Job:
+def epochs_of(run: Trainer) -> Job:
     """Each call is the next epoch of `train_fast`, with its validation."""
     count = itertools.count()
     return lambda: run.epoch(next(count))
 
 
-def _peers(data: Any, run: Run, names: tuple[str, ...]) -> dict[str, StockTrainer]:
+def _peers(data: Any, run: Trainer, names: tuple[str, ...]) -> dict[str, StockTrainer]:
     """Each starts from our weights, and has to give our output on a weighted graph."""
-    layers: Any = run.network.layers
+    layers: Any = run.model.layers
     widths = [layers[0].weight.shape[1], *(len(layer.weight) for layer in layers)]
     weight, peers = torch.rand_like(data.edge_index[0], dtype=torch.float32), {}
     with torch.no_grad():
-        expected = run.network.eval()(data.x, data.edge_index, weight)
-    run.network.train()
+        expected = run.model.eval()(data.x, data.edge_index, weight)
+    run.model.train()
     for name, bf16 in itertools.product(names, (False, True)):
         if name == "CSR":
             model: Any = CsrGCN(widths, 0.5, data.edge_index, data.num_nodes).to(data.x.device)
@@ -157,9 +156,9 @@ def _molecule_epoch(device: str) -> Row:
     graphs = molecules()
     cut = len(graphs) * 4 // 5
     run = started(graphs, {"train": range(cut), "valid": range(cut, len(graphs) * 9 // 10)}, device=device)
-    network: Any = run.network
+    network: Any = run.model
     peer = StockTrainer(
-        StockGIN(network.plan).to(device), run.settings.inner_steps, run.settings.eps, True, run.settings.lam
+        StockGIN(network.config).to(device), run.settings.inner_steps, run.settings.eps, True, run.settings.lam
     )
     training = DataLoader(graphs[:cut], run.settings.batch_size, shuffle=True)
     validation = [batch.to(device) for batch in DataLoader(graphs[cut : len(graphs) * 9 // 10], 512)]

@@ -18,7 +18,7 @@ from bench.speed.measure import Job, Row, seconds
 from graphadv.cli import main
 from graphadv.data.synthetic import planted_graph
 from graphadv.data.tables import read_for_training
-from graphadv.settings import ATTACKS
+from graphadv.registry import ATTACKS
 
 SIZES = {"tiny": (60, 5), "large": (200_000, 14)}  # nodes, and edges for each
 PARTS: dict[str, dict[str, Any]] = {

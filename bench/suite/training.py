@@ -11,6 +11,7 @@ from bench.speed import interfaces, swap
 from bench.speed.epochs import epochs_of, recipe, started
 from bench.speed.graphs import DEVICE, graph, molecules, tiny
 from bench.suite.job import Measured
+from graphadv.adversary.inner import maximise
 
 PARTS = interfaces.PARTS | {"every pair": {"candidates": "all"}}
 
@@ -18,8 +19,8 @@ PARTS = interfaces.PARTS | {"every pair": {"candidates": "all"}}
 class InnerStep(Measured):
     def setup(self) -> None:
         run = started(graph("arxiv"), **recipe() | {"steps": 1})
-        scene = next(run.feed.batches(torch.Generator())).scene
-        self.warm(run.feed.mixed()(partial(run.adversary.maximise, scene, torch.sum, 0)))
+        view = next(run.loader.steps(torch.Generator())).graph.view()
+        self.warm(run.loader.autocast()(partial(maximise, run.model, view, torch.sum, run.settings, 0)))
 
 
 class ArxivEpoch(Measured):

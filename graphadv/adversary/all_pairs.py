@@ -6,9 +6,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from graphadv.adversary.edges import START, EdgeWeights, absent_eps
-from graphadv.memory import available_bytes, gib
-from graphadv.scene import Scene
+from graphadv.batch import GraphBatch, View
 from graphadv.settings import AdversarySettings
+from graphadv.training.memory import available_bytes, gib
 from graphadv_kernels.all_pairs import AbsentPairs, FullAdjacency
 from graphadv_kernels.all_pairs.codes import MAX_STEPS, Box
 
@@ -26,15 +26,16 @@ def check_all_pairs(nodes: int, symmetric: bool, settings: AdversarySettings, de
 
 
 class AllPairs(EdgeWeights):
-    def __init__(self, scene: Scene, settings: AdversarySettings, key: int) -> None:
-        super().__init__(scene, settings, key, candidates=0)
-        graph, eps = self.base.graph, absent_eps(settings)
+    def __init__(self, given: GraphBatch, settings: AdversarySettings, key: int) -> None:
+        super().__init__(given, settings, key, candidates=0)
+        assert given.coalesced is not None
+        graph, eps = self.base.graph, absent_eps(settings, given.coalesced.eps)
         check_all_pairs(graph.num_targets, self.base.symmetric, settings, graph.device)
         if settings.candidate_eps is None:  # all absent pairs together weigh no more than the edges
-            pairs = graph.num_targets**2 if scene.batch is None else int(scene.batch.bincount().square().sum())
+            pairs = graph.num_targets**2 if given.batch is None else int(given.batch.bincount().square().sum())
             eps *= min(graph.num_edges / max(pairs - graph.num_edges, 1), 1)
         start = 1e30 if settings.attack == "noise" else START * eps
-        self.pairs = AbsentPairs(self.base, Box(eps, self.fraction * eps, start, key), scene.batch)
+        self.pairs = AbsentPairs(self.base, Box(eps, self.fraction * eps, start, key), given.batch)
         self.degree += self.pairs.degree
 
     def ascend(self, grads: Sequence[Tensor | None]) -> None:
@@ -42,5 +43,11 @@ class AllPairs(EdgeWeights):
         self.pairs.step_(grads[1])
         self.degree += self.pairs.degree
 
-    def apply(self, scene: Scene) -> Scene:
-        return replace(scene, adjacency=FullAdjacency(super().apply(scene).adjacency, self.pairs))
+    def apply(self, view: View) -> View:
+        return replace(view, adjacency=FullAdjacency(super().apply(view).adjacency, self.pairs))
+
+
+def edge_weights(graph: GraphBatch, settings: AdversarySettings, key: int) -> EdgeWeights:
+    if settings.candidates == "all":
+        return AllPairs(graph, settings, key)
+    return EdgeWeights(graph, settings, key, settings.candidates)

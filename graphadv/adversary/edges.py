@@ -7,57 +7,58 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from graphadv.scene import Scene
+from graphadv.batch import GraphBatch, View
 from graphadv.settings import AdversarySettings
 from graphadv_kernels import Adjacency
 from graphadv_kernels.candidates import lay_out, with_candidates
+from graphadv_kernels.graph.canonical import Canonical
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.step import graph_step_
 
-START = 0.1  # the random start, as a share of ε
+START = 0.1  # the random start, as a fraction of ε
 
 
-def step_fraction(settings: AdversarySettings) -> float:
-    """The step as a share of ε. With one ε for each edge, `step_size` goes with the largest."""
+def step_fraction(settings: AdversarySettings, eps: float | Tensor) -> float:
+    """The step as a fraction of ε. With one ε for each edge, `step_size` goes with the largest."""
     if settings.step_size is None:
         return min(1.5 / max(settings.inner_steps, 1), 1.0)
-    largest = _number(settings.eps, torch.max) or settings.candidate_eps
+    largest = _number(eps, torch.max) or settings.candidate_eps
     return settings.step_size / largest if largest else 0.0
 
 
-def absent_eps(settings: AdversarySettings) -> float:
-    return _number(settings.eps, torch.mean) if settings.candidate_eps is None else settings.candidate_eps
+def absent_eps(settings: AdversarySettings, eps: float | Tensor) -> float:
+    return _number(eps, torch.mean) if settings.candidate_eps is None else settings.candidate_eps
 
 
 def _number(eps: float | Tensor, reduce: object) -> float:
     return float(reduce(eps) if eps.numel() else 0) if isinstance(eps, Tensor) else eps  # type: ignore[operator]
 
 
-def edge_eps(scene: Scene, settings: AdversarySettings) -> float | Tensor:
-    """ε for the edges of `scene.base`. The two directions of an undirected edge share the smaller."""
-    assert scene.base is not None
-    (graph, weight, symmetric), eps = scene.base, settings.eps
+def edge_eps(view: View, base: Canonical, eps: float | Tensor, settings: AdversarySettings) -> float | Tensor:
+    """ε for the coalesced edges. The two directions of an undirected edge get the smaller of theirs."""
+    graph, weight, symmetric = base
     if isinstance(eps, Tensor):
-        eps = scene.on_edges(eps.to(graph.device))
+        eps = view.on_edges(eps.to(graph.device))
         eps = torch.minimum(eps, eps[graph.outgoing.eid]) if symmetric else eps
     if settings.bounds == "degree" and graph.num_edges:
         # A node with few edges has no others to fall back on. The mean of ε stays as it was.
         degree = (graph.incoming.ptr.diff() + graph.outgoing.ptr.diff()).to(weight.dtype)
-        share = degree[graph.edge_index()].amin(0).log1p()
-        eps = eps * share / share.mean()
+        size = degree[graph.edge_index()].amin(0).log1p()
+        eps = eps * size / size.mean()
     return eps
 
 
 class EdgeWeights:
-    def __init__(self, scene: Scene, settings: AdversarySettings, key: int, candidates: float) -> None:
-        assert scene.base is not None
-        self.base = with_candidates(scene.base, candidates, key, scene.batch)
-        self.eps, absent = edge_eps(scene, settings), absent_eps(settings)
-        if self.base is not scene.base and (isinstance(self.eps, Tensor) or self.eps != absent):
-            each = torch.zeros_like(scene.base.weight) + self.eps
-            self.eps = lay_out(each, scene.base.graph, self.base.graph, absent)
-        self.upper = 1.0 if settings.cap and scene.unweighted else math.inf
-        self.fraction = step_fraction(settings)
+    def __init__(self, graph: GraphBatch, settings: AdversarySettings, key: int, candidates: float) -> None:
+        assert graph.coalesced is not None
+        base, _, unweighted, eps = graph.coalesced
+        self.base = with_candidates(base, candidates, key, graph.batch)
+        self.eps, absent = edge_eps(graph.view(), base, eps, settings), absent_eps(settings, eps)
+        if self.base is not base and (isinstance(self.eps, Tensor) or self.eps != absent):
+            each = torch.zeros_like(base.weight) + self.eps
+            self.eps = lay_out(each, base.graph, self.base.graph, absent)
+        self.upper = 1.0 if settings.cap and unweighted else math.inf
+        self.fraction = step_fraction(settings, eps)
         self.weight = empty(self.base.weight.shape, self.base.weight)
         noise = settings.attack == "noise"
         self.degree = graph_step_(
@@ -71,5 +72,5 @@ class EdgeWeights:
         both = torch.zeros_like(self.weight) if grads[0] is None else grads[0], grads[1]
         self.degree = graph_step_(self.base, self.weight, self.eps, self.fraction, self.upper, both)
 
-    def apply(self, scene: Scene) -> Scene:
-        return replace(scene, adjacency=Adjacency(self.base.graph, self.weight, self.degree))
+    def apply(self, view: View) -> View:
+        return replace(view, adjacency=Adjacency(self.base.graph, self.weight, self.degree))

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphadv.adversary.edges import START, step_fraction
-from graphadv.scene import Scene
+from graphadv.batch import GraphBatch, View
+from graphadv.nn.base import Model
 from graphadv.settings import AdversarySettings
 from graphadv_kernels import sign_step_
 from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.runtime.memory import empty
+from graphadv_kernels.runtime.noise import noise_key
 
 _RELATIVE_EPS = 0.02  # of the features' root mean square
 
@@ -21,7 +22,9 @@ _RELATIVE_EPS = 0.02  # of the features' root mean square
 class FeatureShift:
     """Within ±ε of the features. For FLAG, ε is the start's size and the step, with no bound."""
 
-    def __init__(self, x: Any, settings: AdversarySettings, key: int, backend: str) -> None:
+    def __init__(self, model: Model, graph: GraphBatch, settings: AdversarySettings, key: int) -> None:
+        with torch.no_grad():
+            x, backend = model.embed(graph.x), graph.adjacency.graph.backend
         if not x.dtype.is_floating_point:
             raise ValueError(f"x is {x.dtype}, which cannot be perturbed; use perturb='structure' or a built-in model")
         x, flag, self.backend = (x.detach() if isinstance(x, Tensor) else x, settings.attack == "flag", backend)
@@ -30,12 +33,18 @@ class FeatureShift:
         if eps is None:
             norm = torch.linalg.vector_norm(values, dtype=sum_dtype(x.dtype))
             eps = _RELATIVE_EPS * float(norm) / max(math.prod(x.shape), 1) ** 0.5
-        self.step, self.eps = (eps, math.inf) if flag else (step_fraction(settings) * eps, eps)
-        generator = torch.Generator(values.device).manual_seed(key)
+        self.step: float
+        self.eps: float
+        self.step, self.eps = (
+            (eps, math.inf)
+            if flag
+            else (step_fraction(settings, graph.coalesced.eps if graph.coalesced else 0) * eps, eps)
+        )
+        generator = torch.Generator(values.device).manual_seed(noise_key(key, 1))
         self.shift = empty(x.shape, values, sum_dtype(x.dtype)).uniform_(-1, 1, generator=generator)
         if settings.attack == "noise":
             self.shift.sign_()
-        self.shift *= START * eps if settings.attack in ("sign", "gumbel") else eps
+        self.shift *= eps if settings.attack in ("noise", "flag") else START * eps
         self.center = self.shift if flag else empty(x.shape, self.shift).zero_()
 
     def leaves(self) -> list[Tensor]:
@@ -45,5 +54,5 @@ class FeatureShift:
         if grads[0] is not None:
             sign_step_(self.shift, grads[0], self.center, self.step, self.eps, -math.inf, backend=self.backend)
 
-    def apply(self, scene: Scene) -> Scene:
-        return replace(scene, shift=self.shift, encoded=None)
+    def apply(self, view: View) -> View:
+        return replace(view, shift=self.shift, encoded=None)

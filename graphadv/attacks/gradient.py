@@ -6,34 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphadv.attacks.victim import Predict, Victim
+from graphadv.attacks.victim import Victim
+
+with warnings.catch_warnings(action="ignore"):  # the package calls itself experimental
+    from torch_geometric.contrib.nn import GRBCDAttack, PRBCDAttack
 
 
-class _Seen(nn.Module):
-    """PyG's attacks know only simple, unweighted graphs. This puts the weights and loops back."""
+class _Relaxed(nn.Module):
+    """PyG's attacks know only simple, unweighted graphs. This puts weights, features, repeats and loops back."""
 
-    def __init__(self, victim: Victim, predict: Predict) -> None:
+    def __init__(self, victim: Victim) -> None:
         super().__init__()
-        self.victim, self.predict = victim, predict
+        self.victim = victim
 
     def forward(self, x: Tensor, edge_index: Tensor, presence: Tensor) -> Tensor:
-        return self.predict(*self.victim.inputs(edge_index, presence))
+        victim = self.victim
+        return (victim.logits(victim.pairs.relaxed(edge_index, presence)) * victim.confidence).log_softmax(1)
 
 
-def gradient_flips(
-    victim: Victim, budget: int, predict: Predict, labels: Tensor, scored: Tensor, greedy: bool, options: dict[str, Any]
-) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # the package calls itself experimental
-        from torch_geometric.contrib.nn import GRBCDAttack, PRBCDAttack
+def prbcd(victim: Victim, budget: int) -> Tensor:
+    return _attack(PRBCDAttack, victim, budget, epochs_resampling=victim.options.get("epochs", 125) * 4 // 5)
 
-    defaults: dict[str, Any] = {"block_size": max(100_000, 4 * budget), "log": False}
-    if not greedy:  # by default it resamples its block for 100 of 125 epochs
-        defaults |= {"epochs_resampling": options.get("epochs", 125) * 4 // 5}
-    attack = (GRBCDAttack if greedy else PRBCDAttack)(
-        _Seen(victim, predict), is_undirected=victim.symmetric, **(defaults | options)
-    )
-    edge_index = victim.ends_of(victim.keys, both_ways=True)
-    placeholder = torch.empty(victim.nodes, 0, device=edge_index.device)
+
+def grbcd(victim: Victim, budget: int) -> Tensor:
+    return _attack(GRBCDAttack, victim, budget)
+
+
+def _attack(kind: Any, victim: Victim, budget: int, **defaults: Any) -> Tensor:
+    pairs, classes = victim.pairs, victim.classes
+    if not victim.has_edge_gradient:
+        return pairs.ends_of(pairs.keys[:0])
+    options = {"block_size": max(100_000, 4 * budget), "log": False} | defaults | victim.options
+    kind = type(kind.__name__, (kind,), {"coeffs": dict(kind.coeffs)})  # PyG writes options into this class attribute
+    attack = kind(_Relaxed(victim), is_undirected=pairs.symmetric, **options)
+    placeholder = torch.empty(pairs.nodes, 0, device=classes.device)
     with torch.enable_grad():
-        attacked, _ = attack.attack(placeholder, edge_index, labels, budget, scored)
-    return victim.flips_to(attacked)
+        attacked, _ = attack.attack(placeholder, pairs.ends_of(pairs.keys, True), classes, budget, victim.scored)
+    return pairs.ends_of(pairs.flips_to(attacked))

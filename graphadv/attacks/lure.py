@@ -5,27 +5,28 @@ import math
 import torch
 from torch import Tensor
 
-from graphadv.attacks.victim import Predict, Victim
+from graphadv.attacks.victim import Victim
 
 _ROUNDS, _TRIALS = 25, 4
-_SURE = 4  # a lure's rank in its class is a uniform share to this power
+_SURE = 4  # a lure's rank in its class is a uniform fraction to this power
 _PROBED = 8  # nodes for each flip of a round, at least
 
 
-def lure_flips(victim: Victim, budget: int, predict: Predict, labels: Tensor, scored: Tensor) -> Tensor:
+def lure(victim: Victim, budget: int) -> Tensor:
     """Link the scored nodes to sure members of a rival class, those first that the fewest edges will turn.
 
     Each round tries a few lures on many nodes at once, and keeps the edges that close most of a margin.
     """
-    flips, y = victim.keys[:0], labels[scored]
+    pairs, scored = victim.pairs, victim.scored
+    flips, y = pairs.keys[:0], victim.classes[scored]
     for done in range(1, _ROUNDS + 1):
         # Rounds shrink, so that little is left on nodes that are half turned.
         if not (count := math.ceil(budget * (1 - (1 - done / _ROUNDS) ** 2)) - len(flips)):
             continue
-        out = predict(*victim.added(flips))
+        out = victim.logits(pairs.added(flips))
         margin, lures = _margins(out[scored], y), _Lures(out)
         at = (margin >= 0).nonzero()[:, 0]
-        at = at[margin[at].argsort()[: max(_PROBED * count, victim.nodes // 10)]]
+        at = at[margin[at].argsort()[: max(_PROBED * count, pairs.nodes // 10)]]
         if not len(at):
             break
         nodes, rivals = scored[at], out[scored[at]].scatter(1, y[at, None], -torch.inf).argsort(1, descending=True)
@@ -33,14 +34,14 @@ def lure_flips(victim: Victim, budget: int, predict: Predict, labels: Tensor, sc
         for trial in range(_TRIALS):
             second = trial == _TRIALS - 1 and out.shape[1] > 2
             ends = torch.stack([lures.draw(rivals[:, int(second)]), nodes])
-            keys.append(victim.keys_of(ends))
-            new = (ends[0] != ends[1]) & ~victim.find(keys[-1])[0] & ~torch.isin(keys[-1], flips)
-            left = _margins(predict(*victim.added(torch.cat([flips, keys[-1][new].unique()])))[nodes], y[at])
+            keys.append(pairs.keys_of(ends))
+            new = (ends[0] != ends[1]) & ~pairs.has(keys[-1]) & ~torch.isin(keys[-1], flips)
+            left = _margins(victim.logits(pairs.added(torch.cat([flips, keys[-1][new].unique()])))[nodes], y[at])
             gains.append((1 - left / margin[at]).nan_to_num() * new)
         gain, best = torch.stack(gains).max(0)
         chosen = gain.argsort(descending=True)[: min(count, int((gain > 0).sum()))]
         flips = torch.cat([flips, torch.stack(keys)[best[chosen], chosen].unique()])
-    return flips
+    return pairs.ends_of(flips)
 
 
 def _margins(out: Tensor, y: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from graphadv.storage.files import replacing
+
 
 @dataclass(frozen=True)
 class Robustness:
@@ -41,5 +43,6 @@ class Robustness:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.legend()
         if path is not None:
-            figure.savefig(path, dpi=150)
+            with replacing(path if os.path.splitext(path)[1] else f"{path}.png") as partial:
+                figure.savefig(partial, dpi=150)
         return figure

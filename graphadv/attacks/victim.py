@@ -1,91 +1,76 @@
-"""A graph as attacks see it: a set of pairs that can be flipped."""
+"""The model under attack, on one graph's features, to be run with any edges."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphadv_kernels import Graph
-from graphadv_kernels.graph.canonical import canonical
+from graphadv.attacks.pairs import Edges, Pairs
+from graphadv.data.dataset import Dataset
+from graphadv.nn.base import Model
+from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.runtime.backends import widened
 
-Predict = Callable[[Tensor, Tensor | None], Tensor]  # from `edge_index` and `edge_weight`
+_MARGINS = (2.5, 5.0)  # between the two largest logits, in the median
 
 
-@dataclass(frozen=True, eq=False)
 class Victim:
-    """Repeated edges are one edge of their summed weight, and self-loops are never flipped.
+    """An attack is a function of a victim and a budget, and returns the pairs to flip as 2 × flips."""
 
-    A flip removes an edge whole, or adds one of the median weight. In a symmetric graph it does so
-    in both directions, and counts once. A pair is known by its key, `source · nodes + target`.
-    """
+    def __init__(
+        self, model: Model, dataset: Dataset, scored: Tensor, options: dict[str, Any], new_weight: float | None
+    ) -> None:
+        assert dataset.task is not None and dataset.y is not None
+        device = next(model.parameters(), dataset.edge_index).device
+        self.model, self.task, self.options = model, dataset.task, options
+        self.y, self.scored = dataset.y.to(device), scored.to(device)
+        given = model.features(dataset, False), dataset.edge_index, dataset.edge_weight, dataset.edge_attr
+        graph = model.graph(*(None if t is None else t.to(device) for t in given))
+        self.view, adjacency = model.encoded(graph.view()), graph.adjacency  # what needs no edges is computed once
+        self.edges = Edges(adjacency.graph.edge_index(), adjacency.weight, None if model.built_in else graph.edge_attr)
+        self.pairs = Pairs(self.edges, dataset.nodes, new_weight)
 
-    nodes: int
-    symmetric: bool
-    keys: Tensor  # ascending; if symmetric, those with source < target
-    weight: Tensor
-    loops: Tensor
-    loop_weight: Tensor
+    @property
+    def classes(self) -> Tensor:
+        """Each node's class, or -1."""
+        if self.y.is_floating_point():
+            raise ValueError("attacks other than 'random' need y to be one class for each node")
+        return self.y
 
-    @classmethod
-    def of(cls, graph: Graph, weight: Tensor | None) -> "Victim":
-        weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
-        (graph, weight, symmetric), _ = canonical(graph, widened(weight))
-        source, target = graph.edge_index()
-        own = (source < target if symmetric else source != target) & (weight > 0)
-        keys, order = (source * graph.num_targets + target)[own].sort()
-        loop = source == target
-        return cls(graph.num_targets, symmetric, keys, weight[own][order], source[loop], weight[loop])
+    def output(self, edges: Edges) -> Tensor:
+        model, clean = self.model, self.view.graph
+        if not model.built_in:
+            return widened(model.output(model.run(model.graph(clean.x, *edges, as_given=True).view())))
+        adjacency = Adjacency(Graph(edges.edge_index, self.pairs.nodes, model.backend), edges.edge_weight)
+        view = replace(self.view, graph=replace(clean, adjacency=adjacency), adjacency=adjacency)
+        return widened(model.output(model.run(view)))
 
-    @cached_property
-    def typical_weight(self) -> Tensor:
-        return self.weight.median() if len(self.weight) else self.weight.new_ones(())
+    def logits(self, edges: Edges) -> Tensor:
+        return self.task.logits(self.output(edges))
 
-    def keys_of(self, ends: Tensor) -> Tensor:
-        source, target = (ends.amin(0), ends.amax(0)) if self.symmetric else ends
-        return source * self.nodes + target
-
-    def ends_of(self, keys: Tensor, both_ways: bool = False) -> Tensor:
-        ends = torch.stack([keys // self.nodes, keys % self.nodes])
-        return torch.cat([ends, ends.flip(0)], 1) if both_ways and self.symmetric else ends
-
-    def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether each key is an edge, and if so its position."""
-        at = torch.searchsorted(self.keys, keys).clamp(max=len(self.keys) - 1)
-        return (self.keys[at] == keys if len(self.keys) else torch.zeros_like(keys).bool()), at
-
-    def inputs(self, ends: Tensor, presence: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """A model's `edge_index` and `edge_weight` for these directed pairs, each partly present."""
-        edge_index = torch.cat([ends, self.loops.expand(2, -1)], 1)
-        plain = bool((self.weight == 1).all() and (self.loop_weight == 1).all())
-        if plain and presence is None:
-            return edge_index, None
-        weight = torch.ones(ends.shape[1], device=ends.device) if presence is None else presence
-        if not plain and len(self.keys):
-            known, at = self.find(self.keys_of(ends))
-            weight = weight * torch.where(known, self.weight[at], self.typical_weight)
-        return edge_index, torch.cat([weight, self.loop_weight.to(weight.dtype)])
-
-    def flips_to(self, ends: Tensor) -> Tensor:
-        """The keys in which the graph with these edges differs from this one."""
-        return differing(self.keys, self.keys_of(ends[:, ends[0] != ends[1]]).unique())
-
-    def flipped(self, flips: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self.inputs(self.ends_of(differing(self.keys, flips), both_ways=True))
-
-    def added(self, absent: Tensor) -> tuple[Tensor, Tensor | None]:
-        """`flipped`, for pairs that are all absent. It searches and sorts nothing."""
-        (edge_index, weight), new = self._unflipped, self.ends_of(absent, both_ways=True)
-        weight = None if weight is None else torch.cat([weight, self.typical_weight.expand(new.shape[1])])
-        return torch.cat([edge_index, new], 1), weight
+    def score(self, edges: Edges) -> float:
+        return self.task.score(self.output(edges)[self.scored], self.y[self.scored])
 
     @cached_property
-    def _unflipped(self) -> tuple[Tensor, Tensor | None]:
-        return self.flipped(self.keys[:0])
+    def confidence(self) -> float:
+        """A factor on the logits. It changes no prediction, but decides whether an attack has gradients to follow.
 
+        Those of a very sure model vanish, and those of a very unsure one do not tell near misses from far ones.
+        """
+        with torch.no_grad():
+            margin = -float(self.logits(self.edges)[self.scored].topk(2)[0].diff().median())
+        return min(max(margin, _MARGINS[0]), _MARGINS[1]) / margin if margin > 0 else 1.0
 
-def differing(first: Tensor, second: Tensor) -> Tensor:
-    keys, counts = torch.cat([first, second]).unique(return_counts=True)
-    return keys[counts == 1]
+    @cached_property
+    def has_edge_gradient(self) -> bool:
+        """False for an MLP. An error if the model uses edges in a way that hides them from attack."""
+        edges = self.edges
+        with torch.enable_grad():
+            weight = torch.ones_like(edges.edge_index[0], dtype=self.model.dtype).requires_grad_()
+            if (out := self.output(edges._replace(edge_weight=weight))).requires_grad:
+                return True
+        if not torch.equal(out, self.output(edges.at(self.scored[:0]))):
+            raise ValueError("no gradient reaches the edges through model; attack it with 'lure', 'dice' or 'random'")
+        return False

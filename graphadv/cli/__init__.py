@@ -9,7 +9,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from graphadv.settings import ATTACKS, FLAG, Settings
+from graphadv.registry import ATTACKS
+from graphadv.settings import FLAG, Settings
 
 _PYTHON_ONLY = ("loader", "callback")
 

@@ -3,9 +3,9 @@
 from argparse import Namespace
 from typing import Any
 
-from graphadv.attacks import evaluate
+from graphadv.attacks.evaluation import evaluate
 from graphadv.data.synthetic import planted_graph
-from graphadv.training import train_fast
+from graphadv.train import train_fast
 
 _RUNS: dict[str, dict[str, Any]] = {
     "plain GCN": {"model": "gcn", "lam": 0},

@@ -11,7 +11,7 @@ import numpy as np
 from graphadv.data.named import named_dataset
 from graphadv.data.npz import read_npz
 from graphadv.data.tables import Tables, Vocabulary, read_for_model
-from graphadv.result import Result, load
+from graphadv.storage.result import Result, load
 
 TABLE_OPTIONS = ("id_column", "label_column", "ignore", "numeric", "categorical", "unlabelled", "day_first", "encoding")
 

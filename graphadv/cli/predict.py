@@ -12,9 +12,9 @@ from torch import Tensor
 
 from graphadv.cli.inputs import read_run
 from graphadv.cli.outputs import check_output
-from graphadv.data.problem import read_inputs
-from graphadv.feeds.graphs import collate
-from graphadv.models import BuiltIn
+from graphadv.data.reading import read_inputs
+from graphadv.loaders.graphs import collate
+from graphadv.nn.builtin import BuiltIn
 from graphadv.storage.files import replacing
 
 _PARQUET = (".parquet", ".pq")
@@ -56,14 +56,14 @@ def run(options: Namespace) -> None:
 
 @torch.no_grad()
 def _outputs(model: BuiltIn, data: Any) -> Tensor:
-    problem = read_inputs(data)
-    if problem.graph_level != model.plan.graph_level:
-        kind = "many graphs" if model.plan.graph_level else "the nodes of one graph"
+    dataset = read_inputs(data)
+    if dataset.graph_level != model.config.graph_level:
+        kind = "many graphs" if model.config.graph_level else "the nodes of one graph"
         raise ValueError(f"the model predicts for {kind}, which this data is not")
-    if problem.node_ptr is None:
-        return model(problem.x, problem.edge_index, problem.edge_weight)
-    batches = (collate(problem, ids)[0] for ids in torch.arange(len(problem.node_ptr) - 1).split(512))
-    return torch.cat([model.output(model.run(model.scene(*inputs))) for inputs in batches])
+    if dataset.node_ptr is None:
+        return model(dataset.x, dataset.edge_index, dataset.edge_weight)
+    batches = (collate(dataset, ids)[0] for ids in torch.arange(len(dataset.node_ptr) - 1).split(512))
+    return torch.cat([model.output(model.run(model.graph(*inputs).view())) for inputs in batches])
 
 
 def _text(frame: pl.DataFrame, separator: str) -> str:

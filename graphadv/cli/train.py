@@ -18,9 +18,9 @@ from graphadv.cli.inputs import TABLE_OPTIONS, check_input_options, read_public
 from graphadv.cli.outputs import check_output, check_writable
 from graphadv.cli.splits import read_split, remembered, to_rows
 from graphadv.data.tables import Tables, read_for_training
-from graphadv.ranks import is_first
 from graphadv.settings import Settings
 from graphadv.storage.files import replacing
+from graphadv.training.ranks import is_first
 
 _FILES = ("model.npz", "metrics.json", "curves.png")
 
@@ -40,8 +40,8 @@ def run(options: Namespace) -> int:
     if is_first():
         if tables is not None:
             result.notes = {"vocabulary": asdict(tables.vocabulary)}
-            if hasattr(result, "split"):
-                result.notes["split"] = remembered(result.split, tables, given)
+            assert result.split is not None
+            result.notes["split"] = remembered(result.split, tables, given)
         print(f"{result.metric}: " + ", ".join(f"{part} {score:.4f}" for part, score in result.metrics.items()))
         _keep(result, options)
     return 130 if result.interrupted else 0

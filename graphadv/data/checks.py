@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphadv.scene import Scene
-
 
 def check_finite(name: str, values: Any, least: float | None = None) -> None:
     if values is None:
@@ -34,12 +32,10 @@ def check_inputs(x: Any, edge_weight: Any, edge_attr: Any = None) -> None:
         raise ValueError(f"edge_weight must have one value for each edge, not shape {tuple(edge_weight.shape)}")
 
 
-def check_eps(eps: Any, scene: Scene) -> None:
+def check_eps(eps: Any, edges: int) -> None:
     if isinstance(eps, Tensor):
-        assert scene.merge is not None
         check_finite("eps", eps, least=0)
-        if eps.shape != scene.merge.order.shape or not eps.is_floating_point():
+        if eps.shape != (edges,) or not eps.is_floating_point():
             raise ValueError(
-                f"eps must have one float for each of the {len(scene.merge.order)} edges, reverses "
-                f"included, not {eps.dtype} of shape {tuple(eps.shape)}"
+                f"eps must have one value for each of the {edges} edges, as floats, not {eps.dtype} {tuple(eps.shape)}"
             )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from graphadv.data.problem import edges_of, tensor
+from graphadv.data.reading import edges_of, tensor
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
 

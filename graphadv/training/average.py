@@ -1,38 +1,26 @@
-"""A running average of a network's parameters: what is validated, attacked and returned."""
+"""A running average of a model's parameters: what is validated, attacked and returned."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
 
-import torch
-from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from graphadv.nn.base import Model
 
 _RAMP = 5  # at first the average spans the last fifth of the updates, so the untrained start fades fast
 
 
 class Average:
-    """With `decay` 0 it holds nothing, and the network is its own average."""
+    """With `decay` 0 the model is its own average. Torch's `AveragedModel` would wait for a GPU at each update."""
 
-    def __init__(self, network: nn.Module, decay: float) -> None:
-        self.parameters = [p for p in network.parameters() if p.requires_grad and decay]
-        self.values = [p.detach().clone() for p in self.parameters]
+    def __init__(self, model: Model, decay: float) -> None:
+        shared = {id(buffer): buffer for buffer in model.buffers()}  # such as batch norm's statistics
+        self.model = copy.deepcopy(model, shared) if decay else model
+        self.latest, self.values = (
+            [p for p in m.parameters() if p.requires_grad and decay] for m in (model, self.model)
+        )
         self.decay, self.updates = decay, 0
 
     def update(self) -> None:
-        share = max(1 - self.decay, _RAMP / (_RAMP + self.updates))
-        for value, parameter in zip(self.values, self.parameters, strict=True):
-            value.lerp_(parameter.data, share)
+        if self.decay:
+            get_ema_multi_avg_fn(min(self.decay, self.updates / (_RAMP + self.updates)))(self.values, self.latest, None)
         self.updates += 1
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """In this block the network computes with the average. Nothing is copied."""
-        own = [parameter.data for parameter in self.parameters]
-        try:
-            self._point_at(self.values)
-            yield
-        finally:
-            self._point_at(own)
-
-    def _point_at(self, values: list[torch.Tensor]) -> None:
-        for parameter, value in zip(self.parameters, values, strict=True):
-            parameter.data = value

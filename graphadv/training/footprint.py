@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from graphadv.adversary.all_pairs import check_all_pairs
-from graphadv.data.problem import Problem
-from graphadv.memory import available_bytes, gib
-from graphadv.models.gate import SKETCH
-from graphadv.models.gpr import HOPS
-from graphadv.ranks import Ranks
+from graphadv.data.dataset import Dataset, count_nonzero
+from graphadv.registry import OBJECTIVES, part
 from graphadv.settings import Settings
+from graphadv.training.memory import available_bytes, gib
+from graphadv.training.ranks import Ranks
 from graphadv_kernels import Graph
 from graphadv_kernels.graph.canonical import canonical
 
@@ -32,77 +31,56 @@ class Size:
     outputs: int
 
     @classmethod
-    def of(cls, problem: Problem, settings: Settings) -> "Size":
-        x, edges = problem.x, problem.edge_index.shape[1] * (2 if settings.undirected else 1)
+    def of(cls, dataset: Dataset, settings: Settings) -> "Size":
+        x, edges = dataset.x, dataset.edge_index.shape[1] * (2 if settings.undirected else 1)
         features = settings.hidden * 4 if x is None else x.shape[1]  # an embedding, with Adam's state
-        if x is not None and isinstance(settings.model, str) and not settings.moves_features and problem.sparse:
-            filled = x.count_nonzero() if x.layout == torch.strided else x._nnz()
-            features = math.ceil(12 * int(filled) / max(len(x), 1))
-        outputs = problem.task.outputs if problem.task and settings.loss != "contrastive" else settings.hidden
-        return cls(problem.nodes, edges, features, outputs)
-
-
-def _shape(settings: Settings) -> tuple[str, int, int]:
-    """The kind of model, its width and its depth. The user's own is taken for a GCN of its size."""
-    if isinstance(settings.model, str):
-        return settings.model, settings.hidden, settings.layers or 2
-    widths = [len(p) for p in settings.model.parameters() if not torch.nn.parameter.is_lazy(p) and p.dim() == 1]
-    layers = sum(hasattr(module, "message") for module in settings.model.modules())
-    return "own", max(widths, default=settings.hidden), max(layers, 1)
+        if x is not None and settings.model_type.built_in and not settings.moves_features and dataset.sparse:
+            features = math.ceil(12 * count_nonzero(x) / max(len(x), 1))
+        outputs = dataset.task.outputs if dataset.task and settings.supervised else settings.hidden
+        return cls(dataset.nodes, edges, features, outputs)
 
 
 def training_bytes(size: Size, settings: Settings) -> float:
     """The peak that training on one graph of this size adds to the data itself."""
-    (model, hidden, layers), (n, e) = _shape(settings), (size.nodes, size.edges)
+    model, n, e = settings.model_type, size.nodes, size.edges
     item = 2 if settings.precision == "bf16" else 4
-    passes, hops = (2 if settings.lam else 1), model in ("gpr", "gated")
     drawn = e * settings.candidates if settings.candidates != "all" else 0
     slots = e + drawn if settings.moves_edges else 0
 
     kept = 12 * e + n * (size.features * item + 40)  # the sorted graph, the features, labels and ids
     sorting = 62 * e + n * size.features * 4
     # Perturbed weights, their gradient, its parts, and with candidates the merged graph.
-    on_edges = slots * (12 + (12 if drawn else 0))
-    on_edges += {"gated": 8 * (slots + e), "gat": 96 * (slots + e)}.get(model, 0)
-    values: float
-    if hops:
-        states = size.outputs * ((HOPS + 1) * passes + 5)  # freed before the MLP's backward pass
-        values = hidden * (layers - 1) + max(states, 2 * hidden) + SKETCH * (model == "gated")
-    else:
-        per_layer = {"gin": 3, "own": 4, "sage": 2.5}.get(model, 1.5) + bool(settings.batch_norm)
-        values = (
-            hidden * (per_layer * (layers - 1) * passes + 2) + min(size.features, hidden) * passes + 4 * size.outputs
-        )
-    values += 8 * size.features * settings.moves_features
-    values += 8 * hidden * (settings.loss == "contrastive")
+    on_edges = slots * (12 + (12 if drawn else 0)) + model.edge_bytes * (slots + e)
+    values = model.activations(size, settings, 2 if settings.lam else 1) + 8 * size.features * settings.moves_features
+    values += part(OBJECTIVES[settings.objective]).activations * model.shape(settings)[0]
     return _FIXED + max(sorting, kept + on_edges + n * (values * item + 8 * size.outputs))
 
 
 def evaluation_bytes(size: Size, settings: Settings) -> float:
     """A pass over the whole graph without gradients, and the sorted graph that sampling draws from."""
-    hidden = max(_shape(settings)[1], size.outputs)
-    return _FIXED + max(46 * size.edges, 36 * size.edges + 4 * size.nodes * (2 * hidden + 2 * size.outputs + SKETCH))
+    hidden = max(settings.model_type.shape(settings)[0], size.outputs)
+    return _FIXED + max(46 * size.edges, 36 * size.edges + 4 * size.nodes * (2 * hidden + 2 * size.outputs + 32))
 
 
 def block_size(size: Size, settings: Settings, seeds: int) -> Size:
     fanout = min(settings.fanout, size.edges / max(size.nodes, 1))
-    drawn = seeds * sum(fanout**hop for hop in range(1, _shape(settings)[2] + 1))
+    drawn = seeds * sum(fanout**hop for hop in range(1, settings.model_type.shape(settings)[1] + 1))
     return replace(size, nodes=int(min(seeds + drawn, size.nodes)), edges=int(min(2 * drawn, size.edges + size.nodes)))
 
 
-def evaluation_fits(problem: Problem, settings: Settings) -> bool:
-    size = Size.of(problem, settings)
+def evaluation_fits(dataset: Dataset, settings: Settings) -> bool:
+    size = Size.of(dataset, settings)
     needed = evaluation_bytes(size, settings) + 4 * size.nodes * size.features
     return settings.device.type == "cpu" or _HEADROOM * needed < available_bytes(settings.device)
 
 
-def choose_batch_size(problem: Problem, settings: Settings, ranks: Ranks) -> Any:
+def choose_batch_size(dataset: Dataset, settings: Settings, ranks: Ranks) -> Any:
     """Full batch (None) where it fits, else the largest mini-batch that does, else a ValueError."""
     given = settings.batch_size
-    if problem.graph_level:
-        many = len(problem.split["train"]) >= _MANY_GRAPHS * ranks.size
+    if dataset.graph_level:
+        many = len(dataset.split["train"]) >= _MANY_GRAPHS * ranks.size
         return _GRAPHS_IN_A_BATCH * (1 + many) * ranks.size if given == "auto" else given
-    size, free = Size.of(problem, settings), ranks.least(available_bytes(settings.device))
+    size, free = Size.of(dataset, settings), ranks.least(available_bytes(settings.device))
     if settings.loader is not None:
         return None
     whole = training_bytes(size, settings)
@@ -111,7 +89,7 @@ def choose_batch_size(problem: Problem, settings: Settings, ranks: Ranks) -> Any
             raise ValueError(
                 f"full batch needs about {gib(whole)}, and {gib(free)} is available; use batch_size='auto'"
             )
-        _check_pairs(problem, settings)
+        _check_pairs(dataset, settings)
         return None
 
     if isinstance(settings.eps, Tensor):
@@ -134,10 +112,10 @@ def choose_batch_size(problem: Problem, settings: Settings, ranks: Ranks) -> Any
     )
 
 
-def _check_pairs(problem: Problem, settings: Settings) -> None:
+def _check_pairs(dataset: Dataset, settings: Settings) -> None:
     if settings.candidates == "all" and settings.moves_edges:
-        check_all_pairs(problem.nodes, True, settings, settings.device)  # at once, before any sort
-        graph, weight = Graph(problem.edge_index, problem.nodes), problem.edge_weight
+        check_all_pairs(dataset.nodes, True, settings, settings.device)  # at once, before any sort
+        graph, weight = Graph(dataset.edge_index, dataset.nodes), dataset.edge_weight
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight.float()
         symmetric = settings.undirected or canonical(graph, weight)[0].symmetric
-        check_all_pairs(problem.nodes, symmetric, settings, settings.device)
+        check_all_pairs(dataset.nodes, symmetric, settings, settings.device)

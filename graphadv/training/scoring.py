@@ -1,120 +1,70 @@
-"""The task's loss on a batch, validation, and the final scores."""
+"""The task's loss on a step, validation, and the final scores."""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from graphadv.data.metrics import LOWER_IS_BETTER
-from graphadv.feeds.base import Batch, Feed, pick
-from graphadv.models import BuiltIn
-from graphadv.scene import Scene
+from graphadv.loaders.base import Loader, Step, pick
+from graphadv.nn.base import Model
+from graphadv.tasks.base import Loss
+from graphadv.tasks.metrics import LOWER_IS_BETTER
 from graphadv_kernels.runtime.backends import widened
 
-_LEAST_LEAD = 0.05  # as a share of the score
-_PROBE_DECAY = (1e-1, 1e-2, 1e-3, 1e-4)  # the probe's penalty is chosen among these on validation
+_LEAST_LEAD = 0.05  # of an early epoch, as a fraction of its score
 
 
 class Scorer:
-    def __init__(self, feed: Feed) -> None:
-        self.feed, self.network, self.task = feed, feed.network, feed.problem.task
-        self.supervised = feed.settings.loss != "contrastive"
-        self.y = self.targets = feed.problem.y
-        if self.y is not None:
-            self.y = self.targets = self.y.to(feed.device)
-            if feed.settings.task == "regression" and isinstance(self.network, BuiltIn):
-                self.targets = (self.y - self.network.center) / self.network.spread
-        if self.supervised and not len(feed.labelled["valid"]):
+    def __init__(self, loader: Loader) -> None:
+        self.loader, self.model, self.task, y = loader, loader.model, loader.dataset.task, loader.dataset.y
+        self.supervised = loader.settings.supervised
+        self.y = None if y is None else y.to(loader.device)
+        self._targets = None if self.y is None else self.model.targets(self.y)
+        if self.supervised and not len(loader.labelled["valid"]):
             warnings.warn("the data has no validation labels, so the last epoch is kept", stacklevel=2)
 
-    def check_output(self, out: Tensor, scene: Scene) -> None:
-        if self.supervised and self.task is not None:
-            self.task.check_output(out, len(scene.x) if scene.batch is None else int(scene.batch.max()) + 1)
+    def targets(self, part: str) -> Tensor:
+        return pick(self._targets, self.loader.labelled[part])
 
-    def loss_of(self, batch: Batch) -> tuple[Callable[[Tensor], Tensor], Tensor | float]:
-        """The loss as a function of the output, and the factor that weights this rank's part.
+    def loss_of(self, step: Step) -> Loss:
+        if (task := self.task) is None or not self.supervised or not len(step.ids):
+            return lambda out: out[:0].sum()
+        y = pick(self._targets, step.ids)
+        return lambda out: task.loss(widened(out.index_select(0, step.rows)), y)
 
-        Gradients are averaged over ranks, so with that factor they are those of the joined batch.
-        """
-        task, ranks = self.task, self.feed.ranks
-        y = pick(self.targets, batch.ids) if self.supervised and len(batch.ids) else None
-        share: Tensor | float = 1.0
-        if ranks.size > 1:
-            known = len(batch.ids) if y is None else int((~y.isnan()).sum())
-            count = torch.tensor(float(known * batch.counts), dtype=self.network.dtype, device=self.feed.device)
-            share = count * ranks.size / ranks.total(count.clone())
-        if y is None or task is None:
-            return lambda out: out[:0].sum(), share
-        return lambda out: task.loss(widened(out.index_select(0, batch.rows)), y), share
-
-    def validate(self) -> dict[str, float]:
-        ids = self.feed.labelled["valid"]
+    def validate(self, model: Model) -> dict[str, float]:
+        ids = self.loader.labelled["valid"]
         if not self.supervised or self.task is None or not len(ids):
             return {}
-        out = widened(self.feed.outputs(ids, final=False))
-        return {"valid": self._score(out, ids), "valid_loss": float(self.task.loss(out, pick(self.targets, ids)))}
+        out = widened(self.loader.outputs(model, ids, final=False))
+        return {"valid": self.score(out, "valid"), "valid_loss": float(self.task.loss(out, self.targets("valid")))}
 
-    def rank(self, record: dict[str, float], early: bool = False) -> list[float]:
+    def merit(self, record: dict[str, float], early: bool = False) -> list[float]:
         """Higher is better: the metric, then the loss. Without validation, the later epoch.
 
         An `early` epoch has to lead by more than chance would give it.
         """
         if "valid" not in record:
             return [record["epoch"]]
-        score = -record["valid"] if self.feed.settings.metric in LOWER_IS_BETTER else record["valid"]
+        score = -record["valid"] if self.loader.settings.metric in LOWER_IS_BETTER else record["valid"]
         if early:
-            score -= abs(score) * max(_LEAST_LEAD, 2 / math.sqrt(len(self.feed.labelled["valid"])))
+            score -= abs(score) * max(_LEAST_LEAD, 2 / math.sqrt(len(self.loader.labelled["valid"])))
         return [-math.inf if math.isnan(score) else score, not early, -record["valid_loss"]]
 
     def final(self) -> dict[str, float]:
-        parts = {part: ids for part, ids in self.feed.labelled.items() if len(ids)}
-        if not parts:
+        return {part: self.score(out, part) for part, out in self.outputs(self.loader.labelled, final=True).items()}
+
+    def outputs(self, parts: Iterable[str], final: bool) -> dict[str, Tensor]:
+        """For each of these parts that has labels, from one pass."""
+        ids = {part: self.loader.labelled[part] for part in parts if len(self.loader.labelled[part])}
+        if not ids:
             return {}
-        if not self.supervised:
-            seen = {part: ids for part, ids in parts.items() if part != "test"}
-            with self.feed.mixed():
-                embeddings = self._outputs(seen, final=False)
-            self._fit_probe(embeddings, seen)
-        outputs = self._outputs(parts, final=True)
-        return {part: self._score(outputs[part], ids) for part, ids in parts.items()}
+        joined = widened(self.loader.outputs(self.model, torch.cat(list(ids.values())), final))
+        return dict(zip(ids, joined.split([len(each) for each in ids.values()]), strict=True))
 
-    def _outputs(self, parts: dict[str, Tensor], final: bool) -> dict[str, Tensor]:
-        joined = widened(self.feed.outputs(torch.cat(list(parts.values())), final))
-        return dict(zip(parts, joined.split([len(ids) for ids in parts.values()]), strict=True))
-
-    def _score(self, out: Tensor, ids: Tensor) -> float:
+    @torch.no_grad()
+    def score(self, out: Tensor, part: str) -> float:
         assert self.task is not None
-        with torch.no_grad():
-            return self.task.score(self.network.output(out), pick(self.y, ids))
-
-    def _fit_probe(self, embeddings: dict[str, Tensor], parts: dict[str, Tensor]) -> None:
-        """Give the network a linear layer from its frozen embeddings to the labels."""
-        assert self.task is not None
-        task, x, y = self.task, embeddings["train"], pick(self.targets, parts["train"])
-        mean = x.mean(0)
-        size = (x - mean).square().mean().sqrt().clamp(min=1e-12)
-        x, check = (x - mean) / size, "valid" if "valid" in parts else "train"
-
-        def fitted(decay: float) -> nn.Linear:
-            probe = nn.Linear(x.shape[1], task.outputs, device=x.device, dtype=x.dtype)
-            optimizer = torch.optim.LBFGS(probe.parameters(), max_iter=100, line_search_fn="strong_wolfe")
-
-            def loss() -> Tensor:
-                optimizer.zero_grad()
-                value = task.loss(probe(x), y) + decay * probe.weight.square().sum()
-                value.backward()
-                return value
-
-            optimizer.step(loss)
-            probe.requires_grad_(False).zero_grad()
-            probe.weight.div_(size)
-            probe.bias.sub_(probe.weight @ mean)
-            return probe
-
-        def rank(probe: nn.Linear) -> list[float]:
-            self.network.probe = probe
-            return self.rank({"valid": self._score(embeddings[check], parts[check]), "valid_loss": 0})
-
-        self.network.probe = max(map(fitted, _PROBE_DECAY), key=rank)
+        return self.task.score(self.model.output(out), pick(self.y, self.loader.labelled[part]))

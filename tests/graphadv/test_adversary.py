@@ -10,37 +10,41 @@ from torch_geometric.data import Batch
 from torch_geometric.utils import coalesce
 
 import graphadv
-from graphadv.adversary import perturbed
-from graphadv.adversary.losses import Distance
+from graphadv.adversary.inner import maximise, perturbed
 from graphadv.data.synthetic import planted_graph
-from graphadv.models import Blueprint, build
+from graphadv.registry import MODELS, part
 from graphadv.settings import AdversarySettings
 from graphadv_kernels.runtime.noise import noise_key, pair_bits, signed_unit
-from tests.helpers import assert_all_close, assert_close, random_edges
+from tests.helpers import Halved, assert_all_close, assert_close, random_edges, train
 
 DATA = planted_graph(40, features=7, classes=3)
 X, EDGES = DATA.x.double(), coalesce(DATA.edge_index)
 
 
-def network(model="gcn", backend="auto", **plan):
+def network(model="gcn", backend="auto", **config):
     torch.manual_seed(0)
-    built = build(Blueprint(model, 7, 3, 7, 2, **({"dropout": 0.0} | plan))).double()
-    built.backend = backend
-    return built
+    kind = part(MODELS[model])
+    return kind(kind.config_type(model, 7, 3, 7, 2, **({"dropout": 0.0} | config)), backend).double()
+
+
+def distance_from(clean, **settings):
+    adversary = graphadv.Adversary(network(), **settings)
+    return adversary.objective.distance(clean, adversary._graph(X, EDGES).view())
 
 
 def worst_case(model, x, edges, weight=None, batch=None, **settings):
-    """The perturbed scene, and the consistency loss on it."""
+    """The perturbed view, and the consistency loss on it."""
     adversary = graphadv.Adversary(model, **settings)
-    clean = adversary.network.predict(adversary._scene(x, edges, weight, batch))
-    distance = Distance(clean.output, adversary.settings, "reference", 0)
-    scene = perturbed(clean.scene, adversary.maximise(clean.scene, distance, noise_key(0, 1)))
-    return scene, distance(adversary.network.run(scene)).item()
+    graph = adversary._graph(x, edges, weight, batch=batch)
+    parts, distance = adversary.objective.attack(graph, None)
+    view = perturbed(graph.view(), parts)
+    return view, distance(model.run(view)).item()
 
 
-def matrix(scene):
+def matrix(view):
     """Targets by sources, whatever holds the weights."""
-    return scene.adjacency.aggregate(torch.eye(len(scene.x), dtype=torch.float64, device=scene.x.device)).cpu()
+    x = view.graph.x
+    return view.adjacency.aggregate(torch.eye(len(x), dtype=torch.float64, device=x.device)).cpu()
 
 
 def dense_of(edges, weight=None, nodes=40):
@@ -120,10 +124,10 @@ def test_weighted_edges_may_pass_1_and_never_go_below_0(target):
         network(backend=target.backend).to(target.device),
         (t.to(target.device) for t in (X, EDGES, weight)),
     )
-    scene, loss = worst_case(model, *inputs, eps=0.1, candidates=0)
-    assert matrix(scene).min() == 0
-    assert 1 < matrix(scene).max() <= 1.1
-    assert (matrix(scene) - dense_of(EDGES, weight)).abs().max() <= 0.1 + 1e-12
+    view, loss = worst_case(model, *inputs, eps=0.1, candidates=0)
+    assert matrix(view).min() == 0
+    assert 1 < matrix(view).max() <= 1.1
+    assert (matrix(view) - dense_of(EDGES, weight)).abs().max() <= 0.1 + 1e-12
     assert 0 < loss < 10
 
 
@@ -158,8 +162,8 @@ def test_ascent_beats_noise(loss):
 
 def test_gumbel_flips_whole_edges_within_its_budget_and_beats_chance():
     settings = {"attack": "gumbel", "budget": 0.1, "steps": 3, "temperature": 1.0}
-    scene, loss = worst_case(network(), X, EDGES, **settings)
-    change = matrix(scene) - dense_of(EDGES)
+    view, loss = worst_case(network(), X, EDGES, **settings)
+    change = matrix(view) - dense_of(EDGES)
     budget = int(0.1 * EDGES.shape[1])
     assert set(change.flatten().tolist()) <= {-1, 0, 1}
     assert budget - 1 <= change.count_nonzero() <= budget
@@ -198,7 +202,7 @@ def test_losses_match_their_formulas():
     clean, out = torch.randn(2, 30, 4).double()
 
     def distance(**settings):
-        return Distance(clean, AdversarySettings(temperature=1.0, **settings), "cpu", 0)(out)
+        return distance_from(clean, temperature=1.0, **settings)(out)
 
     bernoulli = [torch.distributions.Bernoulli(logits=t) for t in (clean, out)]
     assert_close(distance(), F.kl_div(out.log_softmax(1), clean.softmax(1), reduction="batchmean"))
@@ -210,11 +214,16 @@ def test_losses_match_their_formulas():
 
 
 def test_contrastive_memory_is_linear():
-    largest = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: (largest.append(t.numel()), t)[1], lambda t: t):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (saved.append(t.numel()), t)[1], lambda t: t):
         clean = torch.randn(8000, 4, requires_grad=True)
-        Distance(clean, AdversarySettings(loss="contrastive"), "cpu", 0)(clean + 1)
-    assert max(largest) <= 8000 * 1024
+        distance_from(clean, loss="contrastive")(clean + 1)
+    assert sum(saved) <= 8000 * 100
+
+
+def test_your_own_perturbation():
+    assert set(matrix(worst_case(network(), X, EDGES, attack=Halved)[0]).flatten().tolist()) == {0, 0.25, 0.75}
+    assert train(DATA, attack=Halved).history[-1] != train(DATA, lam=0).history[-1]
 
 
 def test_the_model_is_left_as_it_was():
@@ -241,7 +250,7 @@ def test_a_changed_graph_is_noticed_and_checked():
 def test_memory_is_flat_over_300_steps(target):
     model, counts = network(backend=target.backend).to(target.device), []
     adversary = graphadv.Adversary(model, steps=300 if target.backend != "triton" or target.device != "cpu" else 12)
-    scene, steps = (adversary._scene(X.to(target.device), EDGES.to(target.device), None), iter(range(300)))
+    graph, steps = adversary._graph(X.to(target.device), EDGES.to(target.device)), iter(range(300))
 
     def objective(out):
         if next(steps) in (5, adversary.settings.steps - 1):
@@ -249,7 +258,7 @@ def test_memory_is_flat_over_300_steps(target):
             counts.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
         return out.square().sum()
 
-    adversary.maximise(scene, objective, 0)
+    maximise(model, graph.view(), objective, adversary.settings, 0)
     assert counts[0] == counts[1]
 
 
@@ -261,13 +270,15 @@ def test_the_triton_inner_loop_never_waits_for_the_device(model):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
-            sized = "output_size" in (kwargs or {}) or operation is torch.ops.aten.index.Tensor
+            sized = "output_size" in (kwargs or {})
+            if operation in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):
+                sized, waits = False, any(index is not None and index.dtype == torch.bool for index in args[1])
             assert sized or not waits, operation
             seen.append(operation)
             return operation(*args, **(kwargs or {}))
 
     adversary, seen = graphadv.Adversary(network(model, "triton").to(device), steps=2), []
-    scene = adversary._scene(X.to(device), EDGES.to(device), None)
+    graph, objective = adversary._graph(X.to(device), EDGES.to(device)), adversary.objective
     with Watch():
-        adversary.consistency(adversary.attack(scene), scene).backward()
+        objective.consistency(objective.attack(graph, None), objective.model.encoded(graph.view())).backward()
     assert seen

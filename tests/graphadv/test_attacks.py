@@ -9,12 +9,10 @@ from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_dense_adj
 
 import graphadv
-from graphadv.attacks import _Target
-from graphadv.attacks.blind import random_flips
+from graphadv.attacks.pairs import Edges, Pairs
 from graphadv.attacks.victim import Victim
 from graphadv.data.synthetic import planted_graph
-from graphadv.settings import ATTACKS
-from graphadv_kernels import Graph
+from graphadv.registry import ATTACKS
 from tests.helpers import changed, train
 
 DATA = changed(planted_graph(150, features=7, classes=3), edge_index=coalesce)
@@ -33,15 +31,15 @@ def model():
     return train(DATA, model="gcn", hidden=7, epochs=40, lam=0).model
 
 
-def matrix(edge_index, weight=None):
+def matrix(edge_index, weight=None, attr=None):
     return to_dense_adj(edge_index, edge_attr=weight, max_num_nodes=150)[0]
 
 
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize("attack", ATTACKS)
 def test_attacks_flip_whole_edges_within_the_budget(model, name, attack, monkeypatch):
-    data, seen, score = GRAPHS[name], [], _Target.score
-    monkeypatch.setattr(_Target, "score", lambda self, *graph: (seen.append(graph), score(self, *graph))[1])
+    data, seen, score = GRAPHS[name], [], Victim.score
+    monkeypatch.setattr(Victim, "score", lambda self, edges: (seen.append(edges), score(self, edges))[1])
     report = graphadv.evaluate(model, data, [attack], [0.25], attack_options=QUICK)
     before, after = matrix(data.edge_index, data.edge_weight), matrix(*seen[-1])
     differs, directions = before != after, 2 if name in ("undirected", "weighted") else 1
@@ -59,9 +57,24 @@ def test_attacks_flip_whole_edges_within_the_budget(model, name, attack, monkeyp
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_adding_absent_pairs_is_flipping_them(name):
-    victim = Victim.of(Graph(GRAPHS[name].edge_index, 150), GRAPHS[name].edge_weight)
-    absent = random_flips(victim, 40)
-    assert torch.equal(matrix(*victim.added(absent)), matrix(*victim.flipped(absent)))
+    pairs = Pairs(Edges(GRAPHS[name].edge_index, GRAPHS[name].edge_weight), 150)
+    absent = pairs.keys_of(torch.stack([torch.arange(40), torch.arange(40) + 50]))
+    absent = absent[~pairs.has(absent)]
+    assert torch.equal(matrix(*pairs.added(absent)), matrix(*pairs.flipped(absent)))
+    flips = torch.cat([pairs.keys[:9], absent])
+    ends = pairs.ends_of(torch.cat([pairs.keys[9:], absent]), both_ways=True)
+    assert torch.equal(matrix(*pairs.relaxed(ends, torch.ones(ends.shape[1]))), matrix(*pairs.flipped(flips)))
+
+
+def test_your_own_attack(model):
+    def cut_first(victim, budget):
+        return victim.edges.edge_index[:, :budget]
+
+    report = graphadv.evaluate(model, GRAPHS["directed"], [cut_first], [0.5])
+    right = model(DATA.x, HALF[:, HALF.shape[1] // 2 :]).argmax(1) == DATA.y
+    assert report.score("cut_first") == pytest.approx(right[DATA.test_mask].double().mean().item())
+    with pytest.raises(ValueError, match="with a budget of"):
+        graphadv.evaluate(model, DATA, [lambda victim, budget: HALF], [0.1])
 
 
 def test_gradients_hurt_more_than_chance_and_the_caller_is_untouched(model):

@@ -11,6 +11,7 @@ from torch_geometric.utils import degree, scatter, to_undirected
 
 import graphadv
 from graphadv.data.synthetic import planted_graph
+from graphadv.train import Trainer
 from graphadv.training.average import Average
 from tests.helpers import assert_close, changed, train
 
@@ -24,9 +25,7 @@ def test_the_average_follows_its_formula_and_gives_the_weights_back():
         torch.nn.init.constant_(layer.weight, step)
         average.update()
         expected = step if expected is None else expected + max(0.2, 5 / (5 + step)) * (step - expected)
-    with pytest.raises(KeyboardInterrupt), average.applied():
-        assert layer(torch.ones(1)).item() == pytest.approx(expected)
-        raise KeyboardInterrupt
+    assert average.model(torch.ones(1)).item() == pytest.approx(expected)
     assert layer.weight.item() == 39
 
 
@@ -59,8 +58,8 @@ def test_an_outlier_or_columns_in_other_units_do_not_drown_the_rest(where, facto
 
 @pytest.mark.parametrize(("factor", "offset", "expected"), [(1, 0, "bf16"), (0, 0.3, "bf16"), (1, 2020, "full")])
 def test_bf16_is_not_picked_where_it_would_round_a_column_away(factor, offset, expected, monkeypatch):
-    monkeypatch.setattr("graphadv.training.defaults._BF16_FROM", 0)
-    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr("graphadv.presets._BF16_FROM", 0)
+    monkeypatch.setattr("graphadv.presets.has_bf16", lambda device: True)
     data = changed(DATA, x=torch.Tensor.float)
     data.x[:, 2] = factor * data.x[:, 2] + offset
     assert train(data, epochs=1).settings["precision"] == expected
@@ -92,7 +91,7 @@ def test_the_prior_is_a_linear_discriminant_on_the_sizes(batch_size):
 def test_an_early_epoch_is_kept_only_if_it_is_far_better(monkeypatch):
     def kept(early, late):
         scores = iter([0.1, early, 0.1, late, late, late])
-        validate = lambda _: {"valid": next(scores), "valid_loss": 1.0}  # noqa: E731
+        validate = lambda *_: {"valid": next(scores), "valid_loss": 1.0}  # noqa: E731
         monkeypatch.setattr("graphadv.training.scoring.Scorer.validate", validate)
         return train(data, warmup=2).best_epoch
 
@@ -124,10 +123,10 @@ def test_a_model_that_learns_slowly_does_not_collapse_when_the_adversary_starts(
 @pytest.mark.parametrize(("ramp", "expected", "kept"), [(True, [1 / 9, 4 / 9], 8), (False, [1, 1], 5)])
 def test_the_kept_epoch_comes_after_a_third_at_the_whole_of_lam(ramp, expected, kept, monkeypatch):
     seen = []
-    monkeypatch.setattr("graphadv.training.scoring.Scorer.validate", lambda _: {"valid": 0.5, "valid_loss": 1.0})
-    losses = graphadv.Adversary.losses
-    monkeypatch.setattr(graphadv.Adversary, "losses", lambda *given: (seen.append(given[-1]), losses(*given))[1])
-    assert train(DATA, epochs=11, warmup=2, ramp=ramp).best_epoch == kept
+    monkeypatch.setattr("graphadv.training.scoring.Scorer.validate", lambda *_: {"valid": 0.5, "valid_loss": 1.0})
+    gradients = Trainer.gradients
+    monkeypatch.setattr(Trainer, "gradients", lambda *given: (seen.append(given[-1]), gradients(*given))[1])
+    assert train(DATA, epochs=11, warmup=2, ramp=ramp, lam=1).best_epoch == kept
     assert seen == pytest.approx([0, 0, *expected, *[1] * 7])
 
 
@@ -149,7 +148,7 @@ def test_the_recipe_follows_the_features_and_the_number_of_labels(sparse, labels
 def test_distilling_adds_the_mlps_distance_from_the_clean_prediction():
     plain = train(DATA, dropout=0.0, distil=0).model
     distilled, inputs = copy.deepcopy(plain).requires_grad_(), (DATA.x, DATA.edge_index)
-    distilled.plan = replace(plain.plan, distil=2.0)
+    distilled.config = replace(plain.config, distil=2.0)
     without, added = (graphadv.Adversary(model, lam=0.5, temperature=1)(*inputs) for model in (plain, distilled))
     own = plain.layers[1](plain.layers[0]((DATA.x - plain.standardiser.center) * plain.standardiser.scale).relu())
     assert_close(added - without, F.kl_div(own.log_softmax(1), plain(*inputs).softmax(1), reduction="batchmean"))

@@ -91,7 +91,9 @@ def test_own_model_with_one_logit():
 
     result = fit(GRAPHS, model=Pooled(), metric="rocauc", epochs=2)
     assert predict(result, GRAPHS).shape == (150, 1)
-    assert 0 < result.metrics["test"] <= 1
+    logits = predict(result, GRAPHS[120:])[:, 0]
+    wins = (logits[1::2, None] - logits[::2]).sign().add(1).mean() / 2
+    assert result.metrics["test"] == pytest.approx(wins.item())
 
 
 @pytest.mark.parametrize(

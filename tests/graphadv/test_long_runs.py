@@ -11,7 +11,7 @@ DATA = planted_graph(200, features=7, classes=3)
 
 @pytest.fixture(autouse=True)
 def every_epoch_is_written(monkeypatch):
-    monkeypatch.setattr("graphadv.training.checkpoint._WRITING_SHARE", 1.0)
+    monkeypatch.setattr("graphadv.storage.checkpoint._WRITING_SHARE", 1.0)
 
 
 def interrupt_after(epoch):
@@ -39,10 +39,10 @@ def test_ctrl_c_keeps_the_best_model_and_the_run_resumes_bit_for_bit(tmp_path, s
 def test_a_run_killed_in_the_middle_of_a_write_resumes(tmp_path):
     code = """
         import itertools, os, signal, sys, numpy
-        import graphadv.training.checkpoint
+        import graphadv.storage.checkpoint
         from graphadv.data.synthetic import planted_graph
         from tests.helpers import train
-        graphadv.training.checkpoint._WRITING_SHARE, write, count = 1.0, numpy.savez, itertools.count()
+        graphadv.storage.checkpoint._WRITING_SHARE, write, count = 1.0, numpy.savez, itertools.count()
         def dying(file, **arrays):
             write(file, **arrays)
             if next(count) == 3:

@@ -6,7 +6,7 @@ from torch_geometric.loader import RandomNodeLoader
 
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
-from graphadv.training import prepare
+from graphadv.train import prepare
 from tests.helpers import assert_close, changed, train
 
 DATA = planted_graph(600, features=7, classes=3, signal=0.6, skew=1.0)
@@ -15,16 +15,16 @@ DATA = planted_graph(600, features=7, classes=3, signal=0.6, skew=1.0)
 @pytest.mark.parametrize("model", ["gcn", "sage", "gin", "gat"])
 def test_a_block_with_every_neighbour_gives_the_exact_output(model):
     run = prepare(DATA, None, Settings(model=model, hidden=7, batch_size=5, fanout=600, device="cpu"))
-    batch = next(run.feed.batches(torch.Generator()))
-    exact = run.network.eval()(DATA.x, DATA.edge_index)[batch.ids]
-    assert_close(run.network.predict(batch.scene).output[batch.rows], exact, torch.float32)
+    batch = next(run.loader.steps(torch.Generator()))
+    exact = run.model.eval()(DATA.x, DATA.edge_index)[batch.ids]
+    assert_close(run.model.predict(batch.graph).output[batch.rows], exact, torch.float32)
 
 
 def test_sampled_sums_are_unbiased():
-    feed = prepare(DATA, None, Settings(model="gcn", layers=1, batch_size=5, fanout=3, device="cpu")).feed
+    loader = prepare(DATA, None, Settings(model="gcn", layers=1, batch_size=5, fanout=3, device="cpu")).loader
     hub, totals = DATA.edge_index[1].bincount().argmax()[None], torch.zeros(600)
     for _ in range(2000):
-        nodes, (source, target), weight = feed._block(hub)
+        nodes, (source, target), weight = loader._block(hub)
         assert (target == 0).sum() == 3
         totals.index_add_(0, nodes[source[target == 0]], weight[target == 0] / 2000)
     expected = DATA.edge_index[0, DATA.edge_index[1] == hub].bincount(minlength=600)
@@ -45,7 +45,7 @@ def test_learns_and_is_scored_exactly(model, sparse):
 def test_features_stay_memory_mapped(tmp_path):
     np.save(tmp_path / "x.npy", DATA.x.numpy())
     data = changed(DATA, x=np.load(tmp_path / "x.npy", mmap_mode="r"))
-    assert prepare(data, None, Settings(batch_size=16, device="cpu")).feed.x.data_ptr() == data.x.ctypes.data
+    assert prepare(data, None, Settings(batch_size=16, device="cpu")).loader.x.data_ptr() == data.x.ctypes.data
     assert train(data, batch_size=16).history == train(DATA, batch_size=16).history
 
 

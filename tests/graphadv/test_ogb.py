@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from graphadv.data.labels import Task
 from graphadv.data.named import ogb_dataset
 from graphadv.data.synthetic import planted_graph
+from graphadv.registry import TASKS, part
 from tests.helpers import ROOT, train
 
 nodes, graphs = pytest.importorskip("ogb.nodeproppred"), pytest.importorskip("ogb.graphproppred")
@@ -25,7 +25,7 @@ def no_download_and_no_question(monkeypatch):
 def write(root, name, split):
     folder, masks = root / name.replace("-", "_"), (DATA.train_mask, DATA.val_mask, DATA.test_mask)
     files = {
-        f"split/{split}/{part}": mask.nonzero() for part, mask in zip(("train", "valid", "test"), masks, strict=True)
+        f"split/{split}/{key}": mask.nonzero() for key, mask in zip(("train", "valid", "test"), masks, strict=True)
     }
     files |= {"raw/edge": DATA.edge_index.t(), "raw/node-feat": DATA.x, "raw/node-label": DATA.y}
     files |= {"raw/num-node-list": [200], "raw/num-edge-list": [DATA.num_edges], "raw/node_year": DATA.y}
@@ -58,7 +58,7 @@ def test_metrics_equal_ogbs(name, kind):
         y = (y + out > 1).double().masked_fill(torch.rand(y.shape) < 0.3, torch.nan)
         y[:, 0], y[:, 1], y[:, 2] = 1, 0, torch.nan
     theirs = evaluator.eval({"y_true": y, "y_pred": out})[evaluator.eval_metric]
-    assert Task(kind, y.shape[1], evaluator.eval_metric).score(out, y) == pytest.approx(theirs)
+    assert part(TASKS[kind])(y.shape[1], evaluator.eval_metric).score(out, y) == pytest.approx(theirs)
 
 
 @pytest.mark.parametrize("file", ["raw/node-feat.csv.gz", "RELEASE_v1.txt"])

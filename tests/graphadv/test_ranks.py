@@ -7,7 +7,7 @@ import torch
 import graphadv
 from graphadv.data.synthetic import planted_graph
 from tests.graphadv.test_graph_tasks import GRAPHS
-from tests.helpers import ROOT, assert_all_close, changed, train
+from tests.helpers import ROOT, Halved, assert_all_close, changed, train
 
 NODES = changed(planted_graph(200, features=7, classes=3), x=torch.Tensor.double)
 MOLECULES = [changed(graph, x=torch.Tensor.double) for graph in GRAPHS[:20]]
@@ -22,6 +22,8 @@ CASES = {
         EXACT | {"attack": "flag", "feature_eps": 0.0, "batch_size": 5, "split": {"train": range(11), "valid": [12]}},
     ),
     "nodes": (NODES, EXACT | {"model": "gcn", "lam": 0, "fanout": 200, "batch_size": 7}),
+    # Its steps follow the gradient from a start without noise.
+    "adversary": (MOLECULES, EXACT | {"attack": Halved, "batch_size": 4, "split": {"train": range(11), "valid": [12]}}),
     "defaults": (NODES, {"epochs": 4}),
 }
 

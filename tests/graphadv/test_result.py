@@ -6,8 +6,8 @@ import torch
 import torch_geometric.nn as pyg
 
 import graphadv
-from graphadv import storage
 from graphadv.data.synthetic import planted_graph
+from graphadv.storage import archive
 from tests.helpers import changed, train
 
 DATA = planted_graph(100, features=7, classes=3)
@@ -29,7 +29,8 @@ def test_round_trip(tmp_path, data, settings):
     result.save(tmp_path / "new" / "model")
     loaded = graphadv.load(tmp_path / "new" / "model")
     assert torch.equal(torch.get_rng_state(), state)
-    assert vars(loaded) | {"model": None} == vars(result) | {"model": None}
+    assert vars(loaded) | {"model": 0, "split": 0} == vars(result) | {"model": 0, "split": 0}
+    assert all(torch.equal(ids, loaded.split[part]) for part, ids in result.split.items())
     inputs = data.x, data.edge_index[:, ::2]
     assert torch.equal(loaded.model(*inputs), result.model(*inputs))
 
@@ -64,8 +65,8 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
     result, path = train(DATA), tmp_path / "model"
     result.save(path)
     good = path.read_bytes()
-    with zipfile.ZipFile(path) as archive:
-        at = max(archive.infolist()[1:], key=lambda member: member.file_size).header_offset + 300
+    with zipfile.ZipFile(path) as zipped:
+        at = max(zipped.infolist()[1:], key=lambda member: member.file_size).header_offset + 300
     for damaged in (b"", good[: len(good) // 2], good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match="model is damaged"):
@@ -75,7 +76,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="allow_pickle=False"):
         graphadv.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", 99)
+        patch.setattr(archive, "VERSION", 99)
         result.save(path)
     with pytest.raises(ValueError, match="format version 99"):
         graphadv.load(path)

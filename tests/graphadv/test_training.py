@@ -199,7 +199,7 @@ def test_inductive_training_sees_nothing_of_the_test_nodes(batch_size):
 def test_renumbering_a_large_graph_changes_nothing(monkeypatch):
     settings = {"dropout": 0.0, "lam": 0, "inductive": True}
     expected = train(DATA, **settings)
-    monkeypatch.setattr("graphadv.feeds.full._REORDER_FROM", 1)
+    monkeypatch.setattr("graphadv.loaders.full._REORDER_FROM", 1)
     found = train(DATA, **settings)
     assert_close(curve(found), curve(expected), torch.float32)
     assert found.metrics == expected.metrics

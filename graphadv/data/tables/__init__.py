@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from graphadv.data.dataset import SPARSE_BELOW
 from graphadv.data.tables import features, labels
 from graphadv.data.tables.edges import read_edges
 from graphadv.data.tables.features import Feature
 from graphadv.data.tables.parts import read_parts
 from graphadv.data.tables.table import Table, composed, plain, positions, read_table
-from graphadv.models.features import SPARSE_BELOW
 
 _ID = ("id", "node", "node_id")
 _TOTALS = ("total", "totals", "grand total", "sum")

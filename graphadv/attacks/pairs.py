@@ -1,0 +1,92 @@
+"""A graph as attacks see it: a set of pairs that can be flipped."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphadv.loaders.base import pick
+from graphadv_kernels import Graph
+from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.runtime.backends import widened
+from graphadv_kernels.runtime.noise import mix
+
+
+class Edges(NamedTuple):
+    edge_index: Tensor
+    edge_weight: Tensor | None = None
+    edge_attr: Tensor | None = None
+
+    def at(self, ids: Tensor) -> "Edges":
+        return Edges(self.edge_index[:, ids], pick(self.edge_weight, ids), pick(self.edge_attr, ids))
+
+    def joined(self, other: "Edges") -> "Edges":
+        values = (None if a is None else torch.cat([a, b]) for a, b in zip(self[1:], other[1:], strict=True))  # type: ignore[list-item]
+        return Edges(torch.cat([self.edge_index, other.edge_index], 1), *values)
+
+
+class Pairs:
+    """A flip removes an edge with its repeats, or adds one. Self-loops are never flipped.
+
+    In a symmetric graph a flip covers both directions, and counts once. A pair is known by its key,
+    `source · nodes + target`. A new edge has `new_weight`, by default the heaviest there is, and the
+    features of some existing edge. All other edges stay exactly as they were listed.
+    """
+
+    def __init__(self, edges: Edges, nodes: int, new_weight: float | None = None) -> None:
+        if edges.edge_weight is None and new_weight not in (None, 1):
+            edges = edges._replace(edge_weight=torch.ones_like(edges.edge_index[0], dtype=torch.float32))
+        self.edges, self.nodes, (edge_index, given, _) = edges, nodes, edges
+        weight = torch.ones_like(edge_index[0], dtype=torch.float32) if given is None else widened(given)
+        (graph, summed, self.symmetric), _ = canonical(Graph(edge_index, nodes), weight)
+        source, target = graph.edge_index()
+        own = (source < target if self.symmetric else source != target) & (summed > 0)
+        self.keys = (source * nodes + target)[own].sort().values
+        weight = weight[edge_index[0] != edge_index[1]]
+        self.new_weight = new_weight or (float(weight.max()) if len(self.keys) else 1.0)
+
+    def keys_of(self, ends: Tensor) -> Tensor:
+        source, target = (ends.amin(0), ends.amax(0)) if self.symmetric else ends
+        return source * self.nodes + target
+
+    def ends_of(self, keys: Tensor, both_ways: bool = False) -> Tensor:
+        ends = torch.stack([keys // self.nodes, keys % self.nodes])
+        return torch.cat([ends, ends.flip(0)], 1) if both_ways and self.symmetric else ends
+
+    def has(self, keys: Tensor) -> Tensor:
+        return find(self.keys, keys)[0]
+
+    def flips_to(self, ends: Tensor) -> Tensor:
+        """The keys in which the graph with these edges differs from this one."""
+        keys = self.keys_of(ends[:, ends[0] != ends[1]]).unique()
+        return torch.cat([self.keys[~find(keys, self.keys)[0]], keys[~self.has(keys)]])
+
+    def flipped(self, keys: Tensor) -> Edges:
+        known = self.has(keys)
+        stays = ~find(keys[known].sort().values, self.keys_of(self.edges.edge_index))[0]
+        return self.edges.at(stays.nonzero()[:, 0]).joined(self.new(self.ends_of(keys[~known], both_ways=True)))
+
+    def added(self, absent: Tensor) -> Edges:
+        """`flipped`, for keys that are all absent. It searches and sorts nothing."""
+        return self.edges.joined(self.new(self.ends_of(absent, both_ways=True)))
+
+    def relaxed(self, ends: Tensor, presence: Tensor) -> Edges:
+        """The graph in which these directed pairs are partly present, and no others but the loops."""
+        (source, target), weight = self.edges.edge_index, self.edges.edge_weight
+        keys, order = (ends[0] * self.nodes + ends[1]).sort()
+        listed, at = find(keys, source * self.nodes + target)
+        factor = torch.where(listed, presence[order[at]], source == target) if len(keys) else 1.0 * (source == target)
+        absent = ~self.has(self.keys_of(ends))
+        old = self.edges._replace(edge_weight=factor if weight is None else factor * weight)
+        return old.joined(self.new(ends[:, absent])._replace(edge_weight=presence[absent] * self.new_weight))
+
+    def new(self, ends: Tensor) -> Edges:
+        _, weight, attr = self.edges
+        weight = None if weight is None else weight.new_full(ends.shape[1:], self.new_weight)
+        return Edges(ends, weight, None if attr is None else attr[mix(self.keys_of(ends) & 0xFFFFFFFF) % len(attr)])
+
+
+def find(ascending: Tensor, keys: Tensor) -> tuple[Tensor, Any]:
+    """Whether each key is in the list, and if so its position."""
+    at = torch.searchsorted(ascending, keys).clamp(max=len(ascending) - 1)
+    return (ascending[at] == keys if len(ascending) else torch.zeros_like(keys).bool()), at

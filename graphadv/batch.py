@@ -1,0 +1,108 @@
+"""`GraphBatch`, the input of a model, and `View`, what one forward pass sees of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphadv.data.checks import check_eps
+from graphadv_kernels import Adjacency, Graph
+from graphadv_kernels.candidates import lay_out
+from graphadv_kernels.graph.canonical import Canonical, Merge, canonical
+from graphadv_kernels.runtime.backends import sum_dtype
+
+
+class Coalesced(NamedTuple):
+    """The clean graph as an adversary needs it: sorted, and with each pair listed once."""
+
+    base: Canonical
+    merge: Merge | None  # from the caller's edges; None once nothing needs that
+    unweighted: bool  # whether the caller's weights are all 1
+    eps: Any  # a number, or one for each of the caller's edges
+
+
+@dataclass(frozen=True, eq=False)
+class GraphBatch:
+    """One graph, or several end to end. The names are PyG's."""
+
+    x: Any  # in the form that the model reads
+    edge_index: Any
+    edge_weight: Tensor | None
+    edge_attr: Tensor | None
+    batch: Tensor | None
+    adjacency: Adjacency  # the same edges, sorted for the kernels
+    coalesced: Coalesced | None = None
+
+    def coalesce(self, dtype: torch.dtype, eps: Any) -> "GraphBatch":
+        graph, weight = self.adjacency.graph, self.adjacency.weight
+        check_eps(eps, graph.num_edges)
+        unweighted = weight is None or bool((weight == 1).all())
+        weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
+        base, merge = canonical(graph, weight.detach().to(sum_dtype(dtype)))
+        coalesced = Coalesced(base, merge, unweighted, eps)
+        return replace(self, adjacency=Adjacency(base.graph, base.weight), coalesced=coalesced)
+
+    def view(self) -> "View":
+        return View(self, self.adjacency)
+
+    @cached_property
+    def members(self) -> Graph:
+        """From the nodes to the graphs that they belong to."""
+        graph = self.adjacency.graph
+        nodes = torch.arange(graph.num_targets, device=graph.device)
+        batch = torch.zeros_like(nodes) if self.batch is None else self.batch
+        return Graph(torch.stack([nodes, batch]), (len(nodes), int(batch.max()) + 1), graph.backend)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    graph: GraphBatch
+    adjacency: Adjacency  # what the layers aggregate over: the clean edges, or perturbed ones
+    shift: Tensor | None = None  # added to the features
+    encoded: Any = None  # what the model computed before its first aggregation, if a pass has done that
+
+    @property
+    def clean(self) -> bool:
+        return self.adjacency is self.graph.adjacency
+
+    def on_edges(self, values: Tensor, mean: bool = True) -> Tensor:
+        """Values of the caller's edges, for the edges of `adjacency`.
+
+        Repeated edges give their sum or their mean by weight, and candidates get 0.
+        """
+        if self.graph.coalesced is None:
+            return values
+        (base, merge, *_), weight = self.graph.coalesced, self.graph.edge_weight
+        assert merge is not None
+        values = values.to(base.weight.dtype)
+        if merge.runs is None or not mean:
+            values = merge(values)
+        else:
+            weight = torch.ones_like(merge.order) if weight is None else weight
+            weight = weight.to(values.dtype).clamp(min=1e-30).view(-1, *[1] * (values.dim() - 1))
+            values = merge(values * weight) / merge(weight)
+        return lay_out(values, base.graph, self.adjacency.graph, 0)
+
+
+class CachedAdjacency(Adjacency):
+    """The clean graph of a full-batch run. It keeps what is computed from it and the unchanging features."""
+
+    def __init__(self, clean: Adjacency, features: Any) -> None:
+        super().__init__(clean.graph, clean.weight)
+        self.kept: dict[Any, Any] = {"features": features}
+
+    def aggregate(self, x: Tensor, norm: str | None = None, self_loops: Any = False) -> Tensor:
+        compute = partial(super().aggregate, x, norm, self_loops)
+        return compute() if isinstance(self_loops, Tensor) else cached(self, (norm, self_loops), x, compute)
+
+
+def cached(adjacency: Adjacency, name: Any, source: Any, compute: Callable[[], Tensor]) -> Tensor:
+    """`compute()`, which depends on `source` and the graph alone. It is kept if neither ever changes."""
+    if not isinstance(adjacency, CachedAdjacency) or not any(source is v for v in adjacency.kept.values()):
+        return compute()
+    if (key := (name, id(source))) not in adjacency.kept:
+        adjacency.kept[key] = compute()
+    return adjacency.kept[key]

@@ -1,0 +1,70 @@
+"""`Dataset`: the user's data, checked and in one form."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphadv.tasks.base import Task
+
+SPARSE_BELOW = 0.15  # the fraction of non-zero entries under which the sparse product is faster
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """One graph with labels on its nodes, or many graphs end to end with a label each."""
+
+    nodes: int
+    x: Tensor | None
+    edge_index: Tensor
+    edge_weight: Tensor | None
+    edge_attr: Tensor | None
+    task: Task | None  # None if there are no labels
+    y: Tensor | None
+    split: dict[str, Tensor]
+    node_ptr: Tensor | None = None  # for many graphs: where each one's nodes and edges start
+    edge_ptr: Tensor | None = None
+
+    @property
+    def graph_level(self) -> bool:
+        return self.node_ptr is not None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64 if self.x is not None and self.x.dtype == torch.float64 else torch.float32
+
+    @cached_property
+    def sparse(self) -> bool:
+        """Whether the features are mostly zero, as the one-hot ids that stand in for none are."""
+        return self.x is None or is_sparse(self.x)
+
+    def compact(self) -> Tensor | None:
+        """The features in the layout that is faster to multiply."""
+        return None if self.x is None else self.x.to_sparse_coo() if self.sparse else self.x.to_dense()
+
+    def labelled(self, part: str) -> Tensor:
+        ids = self.split[part]
+        return ids[:0] if self.task is None or self.y is None else ids[self.task.labelled(self.y).cpu()[ids]]
+
+
+def is_sparse(x: Tensor) -> bool:
+    """Whether few enough entries are non-zero, whatever the layout."""
+    return count_nonzero(x) < SPARSE_BELOW * x.numel()
+
+
+def count_nonzero(x: Tensor) -> int:
+    return int((x if x.layout == torch.strided else x.to_sparse_coo().coalesce().values()).count_nonzero())
+
+
+def digest(*values: Any) -> str:
+    """A SHA-256 of those that are tensors."""
+    found = hashlib.sha256()
+    for tensor in (value for value in values if isinstance(value, Tensor)):
+        found.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
+        sparse = None if tensor.layout == torch.strided else tensor.to_sparse_coo().coalesce()
+        for part in (tensor,) if sparse is None else (sparse.indices(), sparse.values()):
+            found.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return found.hexdigest()

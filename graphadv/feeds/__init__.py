@@ -1,1 +1,0 @@
-"""Feeds turn a problem into the scenes of each epoch, and score the model on it."""

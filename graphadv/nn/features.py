@@ -1,0 +1,63 @@
+"""Input features that are mostly zero, kept as a graph from columns to nodes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from graphadv_kernels import Graph, aggregate
+from graphadv_kernels.dense import dense
+
+
+@dataclass(frozen=True, eq=False)
+class SparseFeatures:
+    graph: Graph
+    values: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, backend: str) -> "SparseFeatures":
+        x = x.to_sparse_coo().coalesce()
+        return cls(Graph(x.indices().flip(0), (x.shape[1], x.shape[0]), backend), x.values())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.graph.num_targets, self.graph.num_sources
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    def to_dense(self) -> Tensor:
+        column, row = self.graph.edge_index()
+        return self.values.new_zeros(self.shape).index_put_((row, column), self.values)
+
+
+Features = Tensor | SparseFeatures
+
+
+def dropped(x: Features, rate: float, backend: str) -> Features:
+    if isinstance(x, SparseFeatures):
+        return replace(x, values=dense(x.values[None], dropout=rate, backend=backend)[0])
+    return dense(x, dropout=rate, backend=backend)
+
+
+def linear(
+    x: Features, weight: Tensor, bias: Tensor | None, backend: str, relu: bool = False, dropout: float = 0.0
+) -> Tensor:
+    """dropout(relu(x · weightᵀ + bias)), for dense or sparse features."""
+    if not isinstance(x, SparseFeatures):
+        return dense(x, weight, bias, relu, dropout, backend)
+    device = weight.device.type
+    if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        weight = weight.to(torch.get_autocast_dtype(device))
+    return dense(aggregate(x.graph, weight.t(), x.values), None, bias, relu, dropout, backend)
+
+
+def one_hot(codes: Tensor, sizes: list[int], dtype: torch.dtype) -> Tensor:
+    """Each column of category codes as `sizes[column]` indicators. An unseen code sets none."""
+    codes = codes[:, None] if codes.dim() == 1 else codes
+    if codes.shape[1] != len(sizes):
+        raise ValueError(f"expected {len(sizes)} columns of categories, not {codes.shape[1]}")
+    column = torch.tensor([c for c, size in enumerate(sizes) for _ in range(size)], device=codes.device)
+    value = torch.tensor([v for size in sizes for v in range(size)], device=codes.device)
+    return (codes.index_select(1, column) == value).to(dtype)

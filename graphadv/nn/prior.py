@@ -1,0 +1,56 @@
+"""What a node's sizes say of its class. An average over neighbours cannot see them."""
+
+import torch
+from torch import Tensor, nn
+
+from graphadv.batch import GraphBatch, cached
+from graphadv.nn.features import Features, SparseFeatures
+from graphadv_kernels import Adjacency
+from graphadv_kernels.aggregate.sums import sum_rows
+from graphadv_kernels.runtime.backends import widened
+
+SIZES = 3
+_PSEUDO_COUNT = 20  # each class is taken to have this many more nodes, of the mean size
+_LEAST_VARIANCE = 0.01  # of a logarithm: sizes within a tenth of each other are alike
+
+
+def feature_mass(x: Features, clean: Adjacency) -> Tensor:
+    def compute() -> Tensor:
+        if isinstance(x, SparseFeatures):
+            return sum_rows(widened(x.values).abs(), x.graph.incoming, x.graph.backend)
+        return widened(torch.linalg.vector_norm(x, 1, dim=1))
+
+    return cached(clean, "mass", x, compute)
+
+
+def sizes(mass: Tensor, clean: Adjacency) -> Tensor:
+    """The logarithms of each node's degree, its neighbours' degrees and its features' mass, then a 1."""
+
+    def compute() -> Tensor:
+        ones = torch.ones_like(mass)
+        degree = -clean.scale("row", ones, mass.dtype).log()
+        return torch.stack([degree, clean.aggregate(degree[:, None], "row", True)[:, 0], mass.log1p(), ones], 1)
+
+    return cached(clean, "sizes", mass, compute)
+
+
+class SizePrior(nn.Module):
+    """Logits that are linear in `sizes`. They are fitted once, as a linear discriminant, and not trained."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(torch.zeros(SIZES + 1, classes))
+
+    def fitted(self, graph: GraphBatch, rows: Tensor, y: Tensor) -> Tensor:
+        """The weight for these rows of the graph, whose classes are `y`."""
+        x = sizes(feature_mass(graph.x, graph.adjacency), graph.adjacency).cpu()[rows.cpu(), :SIZES].double()
+        y, classes = y.cpu(), self.weight.shape[1]
+        center, count = x.mean(0), y.bincount(minlength=classes) + _PSEUDO_COUNT
+        means = x.new_zeros(classes, SIZES).index_add_(0, y, x - center) / count[:, None]
+        within = x - center - means[y]
+        slope = torch.linalg.solve(within.t() @ within / len(x) + _LEAST_VARIANCE * torch.eye(SIZES), means.t())
+        offset = count.double().log() - ((center + means / 2) * slope.t()).sum(1)
+        return torch.cat([slope, offset[None] - offset.mean()])
+
+    def forward(self, out: Tensor, sizes: Tensor) -> Tensor:
+        return torch.addmm(out, sizes.to(out.dtype), self.weight.to(out.dtype))

@@ -1,0 +1,31 @@
+"""GraphSAGE (Hamilton, Ying and Leskovec, 2017), with the mean."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphadv.nn.features import Features, linear
+from graphadv.nn.stack import Layer, Stack
+from graphadv_kernels import Adjacency
+from graphadv_kernels.dense import dense
+
+
+class SAGELayer(Layer):
+    def __init__(self, width_in: int, width_out: int, hidden: int) -> None:
+        super().__init__(width_in, width_out, hidden)
+        self.root = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width_out, width_in)))
+
+    def encode(self, x: Features, backend: str) -> Any:
+        return super().encode(x, backend), linear(x, self.root, None, backend)
+
+    def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
+        return adjacency.aggregate(x, "row")
+
+    def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
+        out = super().forward(encoded[0], adjacency, False, 0.0) + encoded[1]
+        return dense(out, None, None, relu, dropout, adjacency.graph.backend)
+
+
+class SAGE(Stack):
+    layer, layer_outputs = SAGELayer, 2.5

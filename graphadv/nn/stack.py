@@ -1,0 +1,90 @@
+"""A stack of layers. On its own it ignores the graph, and is the MLP."""
+
+from itertools import pairwise, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphadv.batch import GraphBatch, View
+from graphadv.nn.builtin import BuiltIn, Config
+from graphadv.nn.features import Features, dropped, linear, one_hot
+from graphadv_kernels import Adjacency
+from graphadv_kernels.aggregate.sums import sum_rows
+from graphadv_kernels.dense import dense
+from graphadv_kernels.runtime.backends import sum_dtype
+
+
+class Layer(nn.Module):
+    """A linear layer, split where subclasses aggregate. It ends with the activation, so that this can be fused."""
+
+    def __init__(self, width_in: int, width_out: int, hidden: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width_out, width_in)))
+        self.bias = nn.Parameter(torch.zeros(width_out))
+
+    def encode(self, x: Features, backend: str) -> Any:
+        """What needs no graph. A layer that narrows by more than a fifth projects first."""
+        narrows = not isinstance(x, Tensor) or self.weight.shape[0] < 0.8 * self.weight.shape[1]
+        return (linear(x, self.weight, None, backend), None) if narrows else (x, self.weight)
+
+    def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
+        return x
+
+    def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
+        x, weight = encoded
+        return dense(self.aggregate(x, adjacency), weight, self.bias, relu, dropout, adjacency.graph.backend)
+
+
+class Stack(BuiltIn):
+    layer: type[Layer] = Layer
+
+    def __init__(self, config: Config, backend: str = "auto") -> None:
+        super().__init__(config, backend)
+        widths = self.widths
+        self.layers: Any = nn.ModuleList(self.layer(a, b, config.hidden) for a, b in pairwise(widths))
+        activated = widths[1:] if config.graph_level else widths[1:-1]
+        self.activated = len(activated)
+        self.norms = nn.ModuleList(nn.BatchNorm1d(w) for w in activated if config.batch_norm)
+        for layer in self.layers[: len(self.norms)]:  # batch norm cancels a bias
+            getattr(layer, "second", layer).bias.requires_grad_(False)
+        self.bonds = nn.ModuleList(
+            nn.Linear(config.edge_features, w, bias=False) for w in widths[1:] if config.edge_features
+        )
+
+    @classmethod
+    def reads_edge_attr(cls) -> bool:
+        return cls.layer is not Layer
+
+    def encode(self, x: Features, graph: GraphBatch) -> Any:
+        backend = graph.adjacency.graph.backend
+        if self.training and self.config.input_dropout:
+            x = dropped(x, self.config.dropout, backend)
+        return self.layers[0].encode(x, backend)
+
+    def node_outputs(self, view: View) -> Tensor:
+        encoded, adjacency, backend = view.encoded, view.adjacency, view.adjacency.graph.backend
+        bonds = self._edge_summary(view) if self.bonds else None
+        for index, (layer, norm) in enumerate(zip_longest(self.layers, self.norms)):
+            encoded = layer.encode(encoded, backend) if index else encoded
+            relu = index < self.activated
+            dropout = self.config.dropout if relu and self.training else 0.0
+            if norm is None and bonds is None:
+                encoded = layer(encoded, adjacency, relu, dropout)
+                continue
+            out = layer(encoded, adjacency, False, 0.0)
+            out = out if bonds is None else out + self.bonds[index](bonds)
+            out = out if norm is None else norm(out)
+            encoded = dense(out, None, None, relu, dropout, backend) if dropout or not relu else out.relu_()
+        return encoded
+
+    def _edge_summary(self, view: View) -> Tensor:
+        """For each node, the features of its incoming edges, summed by weight."""
+        config, attr, graph, weight = self.config, view.graph.edge_attr, view.adjacency.graph, view.adjacency.weight
+        if attr is None:
+            raise ValueError("edge_attr is missing, but the model was trained with edge features")
+        dtype = sum_dtype(self.dtype)
+        attr = one_hot(attr, config.edge_categories, dtype) if config.edge_categories else attr
+        attr = view.on_edges(attr.to(dtype).reshape(len(attr), config.edge_features))
+        attr = attr if weight is None else attr * weight[:, None].to(dtype)
+        return sum_rows(attr, graph.incoming, graph.backend).to(self.dtype)

@@ -1,0 +1,1 @@
+"""What the adversary maximises, and what the model then minimises."""

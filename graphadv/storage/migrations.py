@@ -1,0 +1,29 @@
+"""Brings the content of a file of an earlier format version up to today's."""
+
+import math
+from typing import Any
+
+_GPR_ONLY = ("votes", "vote_size", "vote_dropout", "own_loss", "distil", "size_prior", "standardise")
+
+
+def migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any]:
+    settings = content["settings" if kind == "result" else "identity"]
+    if version < 2:
+        settings |= {"own_loss": 0.0, "size_prior": False, "standardise": False, "average": 0.0}
+        if kind == "checkpoint":
+            content |= {"recipe": {"blueprint": {}}, "average": ([], 0)}
+    if version < 3:
+        settings |= {"distil": 0.0, "ramp": False}
+    if version < 4:
+        config = content.pop("blueprint") if kind == "result" else content.pop("recipe")["blueprint"]
+        if config is not None and settings["model"] in ("gpr", "gated"):
+            config = {"vote_size": 1.0, "vote_dropout": 0.0} | config
+        elif config is not None:
+            config = {name: value for name, value in config.items() if name not in _GPR_ONLY}
+        content["config"] = config
+        if kind == "checkpoint":
+            content["defaulted"] = [name for name, value in settings.items() if not str(value).startswith("<")]
+            turn = math.pi * (len(content["history"]) - 1) / settings["epochs"] * (settings["schedule"] == "cosine")
+            for group in content["optimizer"]["param_groups"]:
+                group["initial_lr"] = group["lr"] * 2 / (1 + math.cos(turn))
+    return content

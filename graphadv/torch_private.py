@@ -1,0 +1,51 @@
+"""The few private parts of torch that the trainer uses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def frozen(model: nn.Module, evaluating: bool = True) -> Iterator[None]:
+    """No parameter gradients and, if `evaluating`, no dropout and no change to batch statistics."""
+    modules = list(model.modules())  # `train()` and `parameters()` would show on a batch of small graphs
+    training = [module for module in modules if module.training and evaluating]
+    parameters = (p for module in modules for p in module._parameters.values() if p is not None)
+    learning = [p for p in parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
+
+    def switch(on: bool) -> None:
+        for module in training:
+            module.__dict__["training"] = on
+        for parameter in learning:
+            parameter.requires_grad_(on)
+
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+@contextmanager
+def statistics_kept(model: nn.Module) -> Iterator[bool]:
+    """Batch norm uses the batch, but its running statistics stay as they are. Yields whether the model has any."""
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats]
+    for norm in norms:
+        norm.track_running_stats = False
+    try:
+        yield bool(norms)
+    finally:
+        for norm in norms:
+            norm.track_running_stats = True
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
