@@ -3,9 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
-from graphadv.attacks.evaluation import evaluate
+from graphadv import evaluate, train_fast
 from graphadv.data.synthetic import planted_graph
-from graphadv.train import train_fast
 
 _RUNS: dict[str, dict[str, Any]] = {
     "plain GCN": {"model": "gcn", "lam": 0},

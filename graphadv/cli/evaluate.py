@@ -20,6 +20,8 @@ def run(options: Namespace) -> None:
     result, data, tables = read_run(options, labelled=True)
     own = result.notes.get("split")
     split = to_score(own, tables, given) if own and tables else to_rows(given, tables)
+    if tables and split is None and "test_mask" not in data:
+        raise ValueError("this model does not record its test nodes; name them with --split, or train it again")
     chosen = {name: getattr(options, name) for name in ("attacks", "budgets") if name in options}
     as_trained = {name: result.settings[name] for name in ("seed", "fold", "task", "metric")}
     graphs = {str(path): path for path in options.graphs}

@@ -44,21 +44,10 @@ def read_public(options: Namespace) -> Any:
         return named_dataset(options.data, options.root)
 
 
-def migrated_notes(notes: dict[str, Any]) -> dict[str, Any]:
-    """Before format 4, every feature was a number, and each later table of edges could decide its own direction."""
-    if "directed" not in notes or "vocabulary" not in notes:
-        return notes
-    old = notes["vocabulary"]
-    features = [{"column": name, "thousands_points": False} for name in old["features"]]
-    vocabulary = old | {"features": features, "unlabelled": [] if old["unlabelled"] is None else [old["unlabelled"]]}
-    return {"vocabulary": vocabulary, "undirected_if_listed_once": not notes["directed"]}
-
-
 def read_run(options: Namespace, labelled: bool) -> tuple[Result, Any, Tables | None]:
     """The model, and the data in the form that it was trained on."""
     check_input_options(options)
     result = load(options.run / "model.npz" if options.run.is_dir() else options.run)
-    result.notes = migrated_notes(result.notes)
     if ("vocabulary" in result.notes) != (options.nodes is not None):
         kind = (
             "was trained on tables, so it needs"

@@ -21,9 +21,19 @@ def migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any]
         elif config is not None:
             config = {name: value for name, value in config.items() if name not in _GPR_ONLY}
         content["config"] = config
+        if {"vocabulary", "directed"} <= content.get("notes", {}).keys():
+            content["notes"] = _table_notes(**content["notes"])
         if kind == "checkpoint":
             content["defaulted"] = [name for name, value in settings.items() if not str(value).startswith("<")]
             turn = math.pi * (len(content["history"]) - 1) / settings["epochs"] * (settings["schedule"] == "cosine")
             for group in content["optimizer"]["param_groups"]:
                 group["initial_lr"] = group["lr"] * 2 / (1 + math.cos(turn))
     return content
+
+
+def _table_notes(vocabulary: dict[str, Any], directed: bool, **others: Any) -> dict[str, Any]:
+    """Before version 4, every feature was a number, and each later table of edges could decide its own direction."""
+    features = [{"column": name, "thousands_points": False} for name in vocabulary["features"]]
+    unlabelled = [] if vocabulary["unlabelled"] is None else [vocabulary["unlabelled"]]
+    vocabulary = vocabulary | {"features": features, "unlabelled": unlabelled}
+    return others | {"vocabulary": vocabulary, "undirected_if_listed_once": not directed}

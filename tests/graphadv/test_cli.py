@@ -64,8 +64,8 @@ def command(tmp_path, monkeypatch, capsys):
     write_graph(tmp_path, list(range(250)))
 
     def run(line, status=0):
-        short = "--epochs 8 --no-progress" if line.startswith("train") else ""
-        found = main([*line.replace("TABLES", "edges.csv --nodes nodes.csv").split(), *short.split()])
+        short = re.sub("^train", "train --epochs 8 --no-progress", line)
+        found = main(short.replace("TABLES", "edges.csv --nodes nodes.csv").split())
         printed = capsys.readouterr()
         assert found == status, printed.err
         return printed
@@ -188,3 +188,87 @@ def test_demo(capsys):
     rows = [line.split()[-3:] for line in capsys.readouterr().out.splitlines() if line.startswith(("plain", "default"))]
     plain, _, adversarial = torch.tensor([[float(cell) for cell in row] for row in rows])
     assert adversarial[-1] > plain[-1]
+
+
+def clean_score(printed):
+    return printed.out.splitlines()[1].split()[-1]
+
+
+def noisy_nodes():
+    """Every third label is wrong, so that a score depends on which nodes are scored."""
+    label = pl.when(pl.int_range(pl.len()) % 3 == 0).then(pl.col("label").shuffle(0)).otherwise("label")
+    return pl.read_csv("nodes.csv", infer_schema=False).with_columns(label)
+
+
+@pytest.mark.parametrize("source", ["drawn", "rows", "ids", "column"])
+def test_evaluate_scores_the_test_nodes_of_training_wherever_they_are(command, source):
+    nodes, parts = noisy_nodes(), {"train": range(100), "valid": range(100, 150), "test": range(150, 250)}
+    if source == "column":
+        nodes = nodes.with_columns(split=pl.Series([part for part, rows in parts.items() for _ in rows]))
+    nodes.write_csv("nodes.csv")
+    members = nodes["id"] if source == "ids" else range(250)
+    Path("s.json").write_text(json.dumps({part: [members[at] for at in rows] for part, rows in parts.items()}))
+    split = "--split s.json" if source in ("rows", "ids") else ""
+    command(f"train TABLES --out run {split}")
+    expected = f"{json.loads(Path('run/metrics.json').read_text())['test']:.3f}"
+
+    added = nodes[:40].with_columns(id="new" + pl.col("id"), label=pl.lit("ant"))
+    pl.concat([added, nodes.reverse()]).write_csv("nodes.csv")
+    for option in {"", split}:
+        assert clean_score(command(f"evaluate run TABLES {option} --attacks")) == expected
+
+
+def test_evaluate_never_scores_nodes_that_were_trained_on(command):
+    nodes = noisy_nodes()
+    nodes.with_columns(split=pl.Series(["train", "test"] * 125)).write_csv("nodes.csv")
+    command("train TABLES --out run")
+    Path("s.json").write_text('{"test": [1, 2]}')
+    assert "trained on, such as '0002'" in command("evaluate run TABLES --split s.json --attacks", status=1).err
+
+    other = nodes.with_columns(pl.col("label").shuffle(1))
+    other.write_csv("nodes.csv")
+    assert "name the nodes to score" in command("evaluate run TABLES --attacks", status=1).err
+    other.with_columns(split=pl.lit("test")).write_csv("nodes.csv")
+    guesses = pl.read_csv(command("predict run TABLES").out.encode(), infer_schema=False)["prediction"]
+    assert clean_score(command("evaluate run TABLES --attacks")) == f"{(guesses == other['label'])[1::2].mean():.3f}"
+
+
+def test_a_model_of_0_3_is_scored_on_a_split_column_but_never_on_a_new_draw(command):
+    shutil.copytree(Path(__file__).with_name("stored") / "tables", ".", dirs_exist_ok=True)
+    line, expected = "evaluate classes.npz once.csv --nodes nodes.csv --attacks", graphadv.load("classes.npz").metrics
+    assert clean_score(command(line)) == f"{expected['test']:.3f}"
+    Path("nodes.csv").write_text(re.sub(r";\w+\n", "\n", Path("nodes.csv").read_text()))
+    assert "does not record its test nodes" in command(line, status=1).err
+
+
+@pytest.mark.parametrize(("labels", "task"), [([-1, 1], "--task binary"), ([-1, 1], ""), (range(250), "")])
+def test_signed_classes_and_quantities_from_training_to_prediction(command, labels, task):
+    nodes = pl.read_csv("nodes.csv", schema_overrides={"id": pl.String}).sort("f0")
+    nodes.with_columns(label=pl.Series(labels).gather([at * len(labels) // 250 for at in range(250)])).write_csv(
+        "nodes.csv"
+    )
+    command(f"train TABLES --out run --lr 0.05 --epochs 20 {task}")
+    report = json.loads(Path("run/metrics.json").read_text())
+    assert clean_score(command("evaluate run TABLES --attacks")) == f"{report['test']:.3f}"
+    found = pl.read_csv(command("predict run TABLES").out.encode(), schema_overrides={"id": pl.String})
+    if len(labels) == 2:
+        assert found.columns[3:] == ["probability_-1", "probability_1"]
+        assert (found["prediction"] == (found["probability_1"] - 0.5).sign()).all()
+        assert (found["prediction"] == pl.Series([-1] * 125 + [1] * 125)).mean() > 0.7
+    else:
+        assert (report["metric"], found.columns) == ("rmse", ["id", "prediction"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[1]", "must hold a JSON object"),
+        ('{"train": [1], "Train": [2]}', "each at most once"),
+        ('{"train": [null, 1, 2]}', "train has None"),
+        ('{"train": [250]}', "no row counted from 0"),
+        ('{"train": ["1"]}', "no node has that id"),
+    ],
+)
+def test_faults_in_a_split_file(command, text, message):
+    Path("s.json").write_text(text)
+    assert message in command("train TABLES --out run --split s.json", status=1).err
