@@ -45,7 +45,7 @@ def _call_aggregate(cases: Iterable[tuple[torch.dtype, int]], shapes: int) -> No
     graph, space = _graph(), gpu.tile_shapes
     for (dtype, width), choice in itertools.product(cases, range(shapes)):
         x, weight = torch.ones(64, width, dtype=dtype, requires_grad=True), torch.ones(1024, requires_grad=True)
-        with mock.patch.object(gpu, "tile_shapes", lambda features, at=choice: space(features)[at:]):
+        with mock.patch.object(gpu, "tile_shapes", lambda *kind, at=choice: space(*kind)[at:]):
             aggregate(graph, x, weight, "sym", True).sum().backward()
 
 

@@ -132,21 +132,21 @@ def broadcast_kernel(
         done += EDGES
 
 
-def tile_shapes(features: int) -> list[dict[str, int]]:
-    """The tuning space: up to 16 values for each thread, from few rows or from many."""
+def tile_shapes(features: int, dots: bool) -> list[dict[str, int]]:
+    """The tuning space, from few rows or from many. Dot products need registers, so their tiles are half the size."""
     if tiles.INTERPRETED:
         edges = 64 if features <= 64 else 16
         return [{"PIECES": min(256, (1 << 18) // (edges * features)), "EDGES": edges, "num_warps": 4}]
     shapes = []
     for edges, warps in ((4, 4), (8, 8), (2, 2)):
-        slots = min(32 * warps * 16 // features, 16 * warps)  # with more, their ids and weights fill the registers
-        shapes.append({"PIECES": max(slots // edges, 1), "EDGES": edges, "num_warps": warps})
+        slots = 32 * warps * min(8 if dots else 16, features) // features  # threads × the values of each
+        shapes.append({"PIECES": max(slots // edges, 1), "EDGES": min(edges, slots), "num_warps": warps})
     return shapes
 
 
 @cache
-def _tuned(features: int) -> Tuned:
-    configs = [triton.Config(shape, num_warps=shape.pop("num_warps")) for shape in tile_shapes(features)]
+def _tuned(features: int, dots: bool) -> Tuned:
+    configs = [triton.Config(shape, num_warps=shape.pop("num_warps")) for shape in tile_shapes(features, dots)]
     return Tuned(spmm_kernel, configs, ["GPU", "HEADS", "DOTS", "FEATURES"])
 
 
@@ -160,7 +160,7 @@ def spmm(
     if pieces * heads == 0:
         return
     x = aligned(x)  # a copy of the nodes' rows, so that each of the edges' reads is wide
-    stride = x.shape[-1]
+    stride, dots = x.shape[-1], partner is not None
     features = min(triton.next_power_of_2(stride), _MAX_FEATURES)
     out_partials = None if out is None else tiles.scratch(csr, x, heads * width)
     flow_partials = None if flow is None else tiles.scratch(csr, x, heads)
@@ -174,12 +174,12 @@ def spmm(
                 csr.plan, pieces, csr.ptr, csr.col, csr.eid, x, weight, row_scale, col_scale, loops, out,
                 out_partials, partner, edge_dot, loop_dot, flow, flow_partials, stride // lanes,
                 None if stride == width else width, heads, offset, tiles.real_type(x), gpu_model(x.device),
-                partner is not None, features,
+                dots, features,
             )  # fmt: skip
             if csr.edges < _TUNING_EDGES:
-                spmm_kernel[grid](*arguments, **tile_shapes(features)[0])
+                spmm_kernel[grid](*arguments, **tile_shapes(features, dots)[0])
             else:
-                _tuned(features)(grid, *arguments)
+                _tuned(features, dots)(grid, *arguments)
         for partials, whole in ((out_partials, out), (flow_partials, flow)):
             if partials is not None and whole is not None:
                 tiles.join(csr, partials, whole)
