@@ -10,15 +10,15 @@ from torch import Tensor
 
 from graphadv.data.checks import check_eps
 from graphadv_kernels import Adjacency, Graph
-from graphadv_kernels.candidates import lay_out
-from graphadv_kernels.graph.canonical import Canonical, Merge, canonical
+from graphadv_kernels.candidates import merge_values
+from graphadv_kernels.graph.coalesce import Coalesced, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
 
 
 class Coalesced(NamedTuple):
     """The clean graph as an adversary needs it: sorted, and with each pair listed once."""
 
-    base: Canonical
+    base: Coalesced
     merge: Merge | None  # from the caller's edges; None once nothing needs that
     unweighted: bool  # whether the caller's weights are all 1
     eps: Any  # a number, or one for each of the caller's edges
@@ -41,7 +41,7 @@ class GraphBatch:
         check_eps(eps, graph.num_edges)
         unweighted = weight is None or bool((weight == 1).all())
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
-        base, merge = canonical(graph, weight.detach().to(sum_dtype(dtype)))
+        base, merge = coalesce(graph, weight.detach().to(sum_dtype(dtype)))
         coalesced = Coalesced(base, merge, unweighted, eps)
         return replace(self, adjacency=Adjacency(base.graph, base.weight), coalesced=coalesced)
 
@@ -84,7 +84,7 @@ class View:
             weight = torch.ones_like(merge.order) if weight is None else weight
             weight = weight.to(values.dtype).clamp(min=1e-30).view(-1, *[1] * (values.dim() - 1))
             values = merge(values * weight) / merge(weight)
-        return lay_out(values, base.graph, self.adjacency.graph, 0)
+        return merge_values(values, base.graph, self.adjacency.graph, 0)
 
 
 class CachedAdjacency(Adjacency):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels import Graph
-from graphadv_kernels.graph.canonical import merge_repeats
+from graphadv_kernels.graph.coalesce import merge_repeats
 from graphadv_kernels.runtime.backends import sum_dtype
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from graphadv.batch import GraphBatch, View
 from graphadv.settings import AdversarySettings
 from graphadv_kernels import Adjacency
-from graphadv_kernels.candidates import lay_out, with_candidates
-from graphadv_kernels.graph.canonical import Canonical
+from graphadv_kernels.candidates import merge_values, with_candidates
+from graphadv_kernels.graph.coalesce import Coalesced
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.step import graph_step_
 
@@ -34,7 +34,7 @@ def _number(eps: float | Tensor, reduce: object) -> float:
     return float(reduce(eps) if eps.numel() else 0) if isinstance(eps, Tensor) else eps  # type: ignore[operator]
 
 
-def edge_eps(view: View, base: Canonical, eps: float | Tensor, settings: AdversarySettings) -> float | Tensor:
+def edge_eps(view: View, base: Coalesced, eps: float | Tensor, settings: AdversarySettings) -> float | Tensor:
     """ε for the coalesced edges. The two directions of an undirected edge get the smaller of theirs."""
     graph, weight, symmetric = base
     if isinstance(eps, Tensor):
@@ -56,7 +56,7 @@ class EdgeWeights:
         self.eps, absent = edge_eps(graph.view(), base, eps, settings), absent_eps(settings, eps)
         if self.base is not base and (isinstance(self.eps, Tensor) or self.eps != absent):
             each = torch.zeros_like(base.weight) + self.eps
-            self.eps = lay_out(each, base.graph, self.base.graph, absent)
+            self.eps = merge_values(each, base.graph, self.base.graph, absent)
         self.upper = 1.0 if settings.cap and unweighted else math.inf
         self.fraction = step_fraction(settings, eps)
         self.weight = empty(self.base.weight.shape, self.base.weight)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphadv.loaders.base import pick
 from graphadv_kernels import Graph
-from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.graph.coalesce import coalesce
 from graphadv_kernels.runtime.backends import widened
 from graphadv_kernels.runtime.noise import mix
 
@@ -38,7 +38,7 @@ class Pairs:
             edges = edges._replace(edge_weight=torch.ones_like(edges.edge_index[0], dtype=torch.float32))
         self.edges, self.nodes, (edge_index, given, _) = edges, nodes, edges
         weight = torch.ones_like(edge_index[0], dtype=torch.float32) if given is None else widened(given)
-        (graph, summed, self.symmetric), _ = canonical(Graph(edge_index, nodes), weight)
+        (graph, summed, self.symmetric), _ = coalesce(Graph(edge_index, nodes), weight)
         source, target = graph.edge_index()
         own = (source < target if self.symmetric else source != target) & (summed > 0)
         self.keys = (source * nodes + target)[own].sort().values

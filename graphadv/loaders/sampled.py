@@ -17,7 +17,7 @@ from graphadv.loaders.full import visible_edges
 from graphadv.nn.base import Model
 from graphadv.training.footprint import evaluation_fits
 from graphadv_kernels import Adjacency, Graph
-from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.graph.coalesce import coalesce
 
 
 class HostEvaluated(Loader):
@@ -74,7 +74,7 @@ class Neighbourhoods(HostEvaluated):
         if self.settings.undirected:
             graph, weight, _ = both_ways(graph, weight, None)
         self.unweighted = weight is None
-        self.base, _ = canonical(graph, torch.ones(graph.num_edges) if weight is None else weight.float())
+        self.base, _ = coalesce(graph, torch.ones(graph.num_edges) if weight is None else weight.float())
         self.degree = Adjacency(self.base.graph, self.base.weight).scale("row", True, torch.float32).reciprocal()
         self.degree.nan_to_num_(posinf=0)
         self.local = torch.full((self.dataset.nodes,), -1)

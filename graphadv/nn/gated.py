@@ -11,7 +11,7 @@ from graphadv.nn.features import Features, linear
 from graphadv.nn.gpr import GPR, Encoded, GPRConfig, feature_sample
 from graphadv.settings import Settings
 from graphadv_kernels import Adjacency
-from graphadv_kernels.candidates import lay_out
+from graphadv_kernels.candidates import merge_values
 from graphadv_kernels.runtime.backends import widened
 
 SKETCH = 32  # principal directions
@@ -56,7 +56,7 @@ class SimilarityGate(nn.Module):
             gate = self.strength(similarity)
         else:
             with torch.no_grad():
-                gate = lay_out(self.strength(similarity), clean.graph, graph, self.strength(_DISGUISED))
+                gate = merge_values(self.strength(similarity), clean.graph, graph, self.strength(_DISGUISED))
         return Adjacency(graph, gate if weight is None else gate * weight)
 
 

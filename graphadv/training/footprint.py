@@ -15,7 +15,7 @@ from graphadv.settings import Settings
 from graphadv.training.memory import available_bytes, gib
 from graphadv.training.ranks import Ranks
 from graphadv_kernels import Graph
-from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.graph.coalesce import coalesce
 
 _GRAPHS_IN_A_BATCH, _MANY_GRAPHS = 128, 3000  # from so many on, twice the batch leaves enough steps
 _NODES_IN_A_BATCH = (1024, 256, 64)
@@ -117,5 +117,5 @@ def _check_pairs(dataset: Dataset, settings: Settings) -> None:
         check_all_pairs(dataset.nodes, True, settings, settings.device)  # at once, before any sort
         graph, weight = Graph(dataset.edge_index, dataset.nodes), dataset.edge_weight
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight.float()
-        symmetric = settings.undirected or canonical(graph, weight)[0].symmetric
+        symmetric = settings.undirected or coalesce(graph, weight)[0].symmetric
         check_all_pairs(dataset.nodes, symmetric, settings, settings.device)

@@ -1,14 +1,14 @@
 import torch
 
 from graphadv_kernels import Graph
-from graphadv_kernels.candidates import lay_out, with_candidates
-from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.candidates import merge_values, with_candidates
+from graphadv_kernels.graph.coalesce import coalesce
 from tests.helpers import random_edges, sampled
 
 
 def base_of(edge_index, nodes, backend="cpu", device="cpu"):
     graph = Graph(edge_index.to(device), nodes, backend)
-    return canonical(graph, torch.ones(graph.num_edges, device=device))[0]
+    return coalesce(graph, torch.ones(graph.num_edges, device=device))[0]
 
 
 def pairs(merged, chosen):
@@ -35,7 +35,7 @@ def test_candidates_are_distinct_absent_pairs_within_one_graph(target, sizes, mi
     assert not set(drawn) & set(edges)
     assert all(i != j and batch[i] == batch[j] for i, j in drawn)
     assert torch.equal(torch.stack(merged.graph.outgoing.ends()).flip(0), merged.graph.edge_index())
-    assert torch.equal(lay_out(base.weight, base.graph, merged.graph, 0), merged.weight.clamp(min=0))
+    assert torch.equal(merge_values(base.weight, base.graph, merged.graph, 0), merged.weight.clamp(min=0))
     if mirrored:
         assert torch.equal(merged.weight, merged.weight[merged.graph.outgoing.eid])
     if per_edge == 100 and edges:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from graphadv_kernels import Graph, aggregate
-from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.graph.coalesce import coalesce
 from graphadv_kernels.graph.csr import PIECE_EDGES
 from tests.helpers import HARD_GRAPHS, assert_close, random_edges, sampled
 
@@ -54,7 +54,7 @@ def test_an_unchecked_graph_is_right_whatever_its_hint(target, max_degree):
 def test_a_coalesced_graph_moves_between_back_ends(target):
     edge_index, nodes, _ = HARD_GRAPHS["hub"]
     edge_index, weight = torch.cat([edge_index, edge_index.flip(0)], 1), torch.ones(2 * edge_index.shape[1])
-    base, merge = canonical(Graph(edge_index, nodes), weight)
+    base, merge = coalesce(Graph(edge_index, nodes), weight)
     there = torch.device(target.device), target.backend
     moved, x = base.to(*there), torch.randn(nodes, 7)
     assert moved.graph.backend == target.backend and moved.graph.outgoing.col is moved.graph.incoming.col
@@ -103,13 +103,13 @@ def test_graph_from_inference_mode_can_train():
 
 
 @sampled(edges=range(0, 81), mirrored=(False, True), seed=range(0, 100))
-def test_canonical_form_keeps_the_matrix(target, edges, mirrored, seed):
+def test_coalescing_keeps_the_matrix(target, edges, mirrored, seed):
     edge_index = random_edges(7, edges, seed, loops=True)
     weight = torch.randint(1, 4, (edges,)).double()
     if mirrored:
         edge_index, weight = torch.cat([edge_index, edge_index.flip(0)], 1), weight.repeat(2)
     graph, weight = Graph(edge_index.to(target.device), 7, target.backend), weight.to(target.device)
-    base, _ = canonical(graph, weight)
+    base, _ = coalesce(graph, weight)
     matrix = as_matrix(graph, weight)
     assert torch.equal(as_matrix(base.graph, base.weight), matrix)
     assert base.graph.num_edges == matrix.count_nonzero()

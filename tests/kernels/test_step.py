@@ -5,7 +5,7 @@ import torch
 
 from graphadv_kernels import Adjacency, Graph, aggregate, sign_step_
 from graphadv_kernels.candidates import with_candidates
-from graphadv_kernels.graph.canonical import canonical
+from graphadv_kernels.graph.coalesce import coalesce
 from graphadv_kernels.step import graph_step_
 from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, sampled
 
@@ -60,7 +60,7 @@ def perturbable(name, mirrored, backend, device):
     edge_index, nodes, _ = HARD_GRAPHS[name]
     edge_index = torch.cat([edge_index, edge_index.flip(0)], 1) if mirrored else edge_index
     weight = torch.ones(edge_index.shape[1], dtype=torch.float64, device=device)
-    base, _ = canonical(Graph(edge_index.to(device), nodes, backend), weight)
+    base, _ = coalesce(Graph(edge_index.to(device), nodes, backend), weight)
     return with_candidates(base, 4.0 if name == "hub" else 1.0, key=5)
 
 

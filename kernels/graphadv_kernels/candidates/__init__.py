@@ -14,11 +14,11 @@ from torch import Tensor
 
 from graphadv_kernels.graph import MAX_SIZE, Graph
 from graphadv_kernels.graph.build import scheduled
-from graphadv_kernels.graph.canonical import Canonical
+from graphadv_kernels.graph.coalesce import Coalesced
 from graphadv_kernels.runtime.backends import bodies
 
 
-def with_candidates(base: Canonical, per_edge: float, key: int, batch: Tensor | None = None) -> Canonical:
+def with_candidates(base: Coalesced, per_edge: float, key: int, batch: Tensor | None = None) -> Coalesced:
     """`base` with `per_edge` random pairs for each of its edges, less those that are edges already.
 
     Candidates have clean weight 0, and void slots −∞. `batch` gives each node's graph, and no
@@ -43,10 +43,10 @@ def with_candidates(base: Canonical, per_edge: float, key: int, batch: Tensor | 
     else:
         outgoing = scheduled(graph.outgoing.ptr + room, out_col, out_eid, backend, max_degree)
     merged = Graph.from_sorted(incoming, outgoing, graph.missing_loops, backend, max_degree)
-    return Canonical(merged, weight, base.symmetric)
+    return Coalesced(merged, weight, base.symmetric)
 
 
-def lay_out(values: Tensor, base: Graph, merged: Graph, fill: float | Tensor) -> Tensor:
+def merge_values(values: Tensor, base: Graph, merged: Graph, fill: float | Tensor) -> Tensor:
     """Values of the edges of `base` in the order of `merged`, with `fill` for the candidates."""
     if merged is base:
         return values

@@ -13,7 +13,7 @@ from graphadv_kernels.runtime.backends import bodies, resolve_backend
 from graphadv_kernels.runtime.memory import moved
 
 
-class Canonical(NamedTuple):
+class Coalesced(NamedTuple):
     """Each ordered pair at most once, sorted by target, so that weights are read in sequence.
 
     If `symmetric`, each edge has a reverse of the same weight, and `graph.outgoing.eid` finds it.
@@ -23,13 +23,13 @@ class Canonical(NamedTuple):
     weight: Tensor
     symmetric: bool
 
-    def to(self, device: torch.device, backend: str = "auto") -> "Canonical":
+    def to(self, device: torch.device, backend: str = "auto") -> "Coalesced":
         """Coalescing reads sizes from the device. A batch that is coalesced on the CPU and moved never waits."""
-        return Canonical(self.graph.to(device, backend), moved(self.weight, device), self.symmetric)
+        return Coalesced(self.graph.to(device, backend), moved(self.weight, device), self.symmetric)
 
 
 class Merge(NamedTuple):
-    """Adds up values of the given edges into values of the canonical ones, differentiably."""
+    """Adds up values of the given edges into values of the coalesced ones, differentiably."""
 
     order: Tensor
     runs: CSR | None
@@ -74,9 +74,9 @@ def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
     return merged, Merge(order, runs, backend)
 
 
-def canonical(graph: Graph, weight: Tensor) -> tuple[Canonical, Merge]:
+def coalesce(graph: Graph, weight: Tensor) -> tuple[Coalesced, Merge]:
     graph, merge = merge_repeats(graph)
     weight, (_, col, mirror, _) = merge(weight), graph.outgoing
     assert mirror is not None
     symmetric = col is graph.incoming.col and torch.equal(weight, weight.index_select(0, mirror))
-    return Canonical(graph, weight, symmetric), merge
+    return Coalesced(graph, weight, symmetric), merge
