@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import re
 import shutil
 import signal
@@ -272,3 +273,12 @@ def test_signed_classes_and_quantities_from_training_to_prediction(command, labe
 def test_faults_in_a_split_file(command, text, message):
     Path("s.json").write_text(text)
     assert message in command("train TABLES --out run --split s.json", status=1).err
+
+
+def test_predictions_can_go_into_a_pipe(command):
+    command("train TABLES --out run")
+    reading, writing = os.pipe()
+    with open(reading) as source:
+        with open(writing, "w"):
+            command(f"predict run TABLES --out /dev/fd/{writing}")
+        assert source.read() == command("predict run TABLES").out
