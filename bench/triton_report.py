@@ -25,7 +25,7 @@ from graphadv_kernels.all_pairs.codes import Box
 from graphadv_kernels.candidates import merge_values, with_candidates
 from graphadv_kernels.cross_entropy import cross_entropy, sharpened
 from graphadv_kernels.dense import dense
-from graphadv_kernels.graph.coalesce import Coalesced
+from graphadv_kernels.graph.coalesce import CoalescedGraph
 from graphadv_kernels.runtime.backends import bodies
 from graphadv_kernels.step import graph_step_
 
@@ -66,11 +66,11 @@ def _call_everything(thorough: bool) -> None:
         cross_entropy(x, sharpened(x.detach(), 0.5, "triton")[0], "triton")
     Graph(graph.edge_index(), 64, "triton", check=False)
     bodies("graph", "triton").group(*graph.edge_index(), 64, False)
-    merged = with_candidates(Coalesced(graph, torch.ones(1024), False), 1.0, 1, torch.zeros(64, dtype=torch.long))
+    merged = with_candidates(CoalescedGraph(graph, torch.ones(1024), False), 1.0, 1, torch.zeros(64, dtype=torch.long))
     merge_values(torch.ones(1024, 3), graph, merged.graph, 0)
     for real in (torch.float32, torch.float64)[: 1 + thorough]:
         weight = torch.ones(1024, dtype=real)
-        base = Coalesced(graph, weight.clone(), True)
+        base = CoalescedGraph(graph, weight.clone(), True)
         sign_step_(weight, base.weight, base.weight, 0.1, 0.1, backend="triton")
         graph_step_(base, weight, 0.5, 1.0, 1.0, (weight, graph_step_(base, weight, weight, 0.1, 1.0)))
         edge_softmax(graph, torch.ones(1024, 4, dtype=real), weight)

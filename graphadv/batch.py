@@ -11,14 +11,14 @@ from torch import Tensor
 from graphadv.data.checks import check_eps
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.candidates import merge_values
-from graphadv_kernels.graph.coalesce import Coalesced, Merge, coalesce
+from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
 
 
 class Coalesced(NamedTuple):
     """The clean graph as an adversary needs it: sorted, and with each pair listed once."""
 
-    base: Coalesced
+    base: CoalescedGraph
     merge: Merge | None  # from the caller's edges; None once nothing needs that
     unweighted: bool  # whether the caller's weights are all 1
     eps: Any  # a number, or one for each of the caller's edges

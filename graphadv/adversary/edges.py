@@ -11,7 +11,7 @@ from graphadv.batch import GraphBatch, View
 from graphadv.settings import AdversarySettings
 from graphadv_kernels import Adjacency
 from graphadv_kernels.candidates import merge_values, with_candidates
-from graphadv_kernels.graph.coalesce import Coalesced
+from graphadv_kernels.graph.coalesce import CoalescedGraph
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.step import graph_step_
 
@@ -34,7 +34,7 @@ def _number(eps: float | Tensor, reduce: object) -> float:
     return float(reduce(eps) if eps.numel() else 0) if isinstance(eps, Tensor) else eps  # type: ignore[operator]
 
 
-def edge_eps(view: View, base: Coalesced, eps: float | Tensor, settings: AdversarySettings) -> float | Tensor:
+def edge_eps(view: View, base: CoalescedGraph, eps: float | Tensor, settings: AdversarySettings) -> float | Tensor:
     """ε for the coalesced edges. The two directions of an undirected edge get the smaller of theirs."""
     graph, weight, symmetric = base
     if isinstance(eps, Tensor):

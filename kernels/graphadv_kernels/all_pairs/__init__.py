@@ -13,7 +13,7 @@ from torch import Tensor
 from graphadv_kernels.aggregate import Adjacency
 from graphadv_kernels.aggregate.hops import hop_by_hop
 from graphadv_kernels.all_pairs.codes import AS_GIVEN, FIXED, FROM_NOISE, SYMMETRIC, TRANSPOSED, Box
-from graphadv_kernels.graph.coalesce import Coalesced
+from graphadv_kernels.graph.coalesce import CoalescedGraph
 from graphadv_kernels.runtime.backends import bodies
 from graphadv_kernels.runtime.memory import empty
 
@@ -21,7 +21,7 @@ from graphadv_kernels.runtime.memory import empty
 class AbsentPairs:
     """The weights of all absent pairs, each in [0, ε], at their random start."""
 
-    def __init__(self, base: Coalesced, box: Box, batch: Tensor | None = None) -> None:
+    def __init__(self, base: CoalescedGraph, box: Box, batch: Tensor | None = None) -> None:
         graph, n = base.graph, base.graph.num_targets
         self.box, self.body, self.like = box, bodies("all_pairs", graph.backend), base.weight
         self.factors: list[tuple[Tensor, Tensor]] = []

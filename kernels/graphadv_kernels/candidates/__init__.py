@@ -14,11 +14,11 @@ from torch import Tensor
 
 from graphadv_kernels.graph import MAX_SIZE, Graph
 from graphadv_kernels.graph.build import scheduled
-from graphadv_kernels.graph.coalesce import Coalesced
+from graphadv_kernels.graph.coalesce import CoalescedGraph
 from graphadv_kernels.runtime.backends import bodies
 
 
-def with_candidates(base: Coalesced, per_edge: float, key: int, batch: Tensor | None = None) -> Coalesced:
+def with_candidates(base: CoalescedGraph, per_edge: float, key: int, batch: Tensor | None = None) -> CoalescedGraph:
     """`base` with `per_edge` random pairs for each of its edges, less those that are edges already.
 
     Candidates have clean weight 0, and void slots −∞. `batch` gives each node's graph, and no
@@ -43,7 +43,7 @@ def with_candidates(base: Coalesced, per_edge: float, key: int, batch: Tensor | 
     else:
         outgoing = scheduled(graph.outgoing.ptr + room, out_col, out_eid, backend, max_degree)
     merged = Graph.from_sorted(incoming, outgoing, graph.missing_loops, backend, max_degree)
-    return Coalesced(merged, weight, base.symmetric)
+    return CoalescedGraph(merged, weight, base.symmetric)
 
 
 def merge_values(values: Tensor, base: Graph, merged: Graph, fill: float | Tensor) -> Tensor:

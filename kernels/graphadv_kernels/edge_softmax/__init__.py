@@ -34,7 +34,7 @@ def attention(
     """GAT's coefficients, the softmax of leaky_relu(source[j] + target[i] + edge_scores[e]).
 
     `source` and `target` are nodes × heads. `self_loops` replaces a graph's loops by one of weight
-    1 on every node that is both a source and a target. Returns the edges' and the loops' shares.
+    1 on every node that is both a source and a target. Returns the edges' and the loops' attention.
     """
     graph, real = adjacency.graph, sum_dtype(source.dtype)
     scores, loops = broadcast_rows(source.to(real), graph.outgoing, graph.backend), None
@@ -55,24 +55,24 @@ def _softmax(adjacency: Adjacency, scores: Tensor, loops: Tensor | None) -> tupl
         raise ValueError(f"edge_weight must have one value for each edge, not {tuple(weight.shape)}")
     inputs = scores.to(real), None if weight is None else weight.to(real), loops
     if graph.backend == "reference":
-        on_edges, on_loops = reference.shares(graph.incoming, *inputs)
+        on_edges, on_loops = reference.factors(graph.incoming, *inputs)
     else:
-        on_edges, on_loops = shares_op(*inputs, list(graph.incoming), graph.backend)
+        on_edges, on_loops = factors_op(*inputs, list(graph.incoming), graph.backend)
     return on_edges if weight is None else on_edges * weight[:, None].to(real), on_loops
 
 
-def _shares(
+def _factors(
     scores: Tensor, weight: Tensor | None, loops: Tensor | None, csr: list[Tensor | None], backend: str
 ) -> tuple[Tensor, Tensor]:
     """exp(s(e)) / Σ w · exp(s): the softmax short of the edge's own weight, which may be 0."""
     incoming = CSR._make(csr)
     out = empty(scores.shape, scores), empty((incoming.rows, scores.shape[1]), scores)
     inputs = (None if t is None else t.contiguous() for t in (scores, weight, loops))
-    bodies("edge_softmax", backend).fill_shares(incoming, *inputs, *out)
+    bodies("edge_softmax", backend).fill_factors(incoming, *inputs, *out)
     return out
 
 
-def _shares_fake(scores: Tensor, weight: Any, loops: Any, csr: Any, backend: str) -> Any:
+def _factors_fake(scores: Tensor, weight: Any, loops: Any, csr: Any, backend: str) -> Any:
     return scores.new_empty(scores.shape), scores.new_empty(CSR._make(csr).rows, scores.shape[1])
 
 
@@ -95,4 +95,4 @@ def _backward(ctx: Any, grad: Tensor, loop_grad: Tensor) -> tuple[Tensor | None,
     )
 
 
-shares_op = Operator("edge_softmax", _shares, _shares_fake, _save, _backward)
+factors_op = Operator("edge_softmax", _factors, _factors_fake, _save, _backward)

@@ -15,8 +15,8 @@ from graphadv_kernels.runtime.vectors import given
 
 
 @kernel
-def _shares(dtype: torch.dtype) -> Callable[..., None]:
-    """A task owns a range of targets: their maximum, their sum and their edges' shares."""
+def _factors(dtype: torch.dtype) -> Callable[..., None]:
+    """A task owns a range of targets: their maximum, their sum and their edges' attention."""
     real, limit = np.float64 if dtype == torch.float64 else np.float32, EXPONENT_LIMIT
 
     def body(
@@ -49,11 +49,11 @@ def _shares(dtype: torch.dtype) -> Callable[..., None]:
     return body
 
 
-def fill_shares(
+def fill_factors(
     csr: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor | None, on_edges: Tensor,
     on_loops: Tensor,
 ) -> None:  # fmt: skip
-    _shares(scores.dtype)(
+    _factors(scores.dtype)(
         task_count(16 * scores.numel()), *csr[:3], csr.rows, scores.shape[1], scores, weight, loops,
         on_edges, on_loops,
     )  # fmt: skip

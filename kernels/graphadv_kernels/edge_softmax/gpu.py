@@ -65,7 +65,7 @@ def edge_softmax_kernel(
         store_sum(totals, partials, row, partial, HEADS, head, tl.sum(found, 1), used)
 
 
-def fill_shares(
+def fill_factors(
     csr: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor | None, on_edges: Tensor,
     on_loops: Tensor,
 ) -> None:  # fmt: skip

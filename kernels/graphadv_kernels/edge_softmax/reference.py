@@ -8,7 +8,7 @@ from graphadv_kernels.graph.csr import CSR
 EXPONENT_LIMIT = 40.0  # only an edge of weight 0 can score above its row's maximum
 
 
-def shares(incoming: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor | None) -> tuple[Tensor, Tensor]:
+def factors(incoming: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor | None) -> tuple[Tensor, Tensor]:
     source, target = incoming.ends()
     weight = (torch.ones_like(scores[:, 0]) if weight is None else weight)[:, None]
     if loops is None:

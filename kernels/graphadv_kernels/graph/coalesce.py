@@ -13,7 +13,7 @@ from graphadv_kernels.runtime.backends import bodies, resolve_backend
 from graphadv_kernels.runtime.memory import moved
 
 
-class Coalesced(NamedTuple):
+class CoalescedGraph(NamedTuple):
     """Each ordered pair at most once, sorted by target, so that weights are read in sequence.
 
     If `symmetric`, each edge has a reverse of the same weight, and `graph.outgoing.eid` finds it.
@@ -23,9 +23,9 @@ class Coalesced(NamedTuple):
     weight: Tensor
     symmetric: bool
 
-    def to(self, device: torch.device, backend: str = "auto") -> "Coalesced":
+    def to(self, device: torch.device, backend: str = "auto") -> "CoalescedGraph":
         """Coalescing reads sizes from the device. A batch that is coalesced on the CPU and moved never waits."""
-        return Coalesced(self.graph.to(device, backend), moved(self.weight, device), self.symmetric)
+        return CoalescedGraph(self.graph.to(device, backend), moved(self.weight, device), self.symmetric)
 
 
 class Merge(NamedTuple):
@@ -74,9 +74,9 @@ def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
     return merged, Merge(order, runs, backend)
 
 
-def coalesce(graph: Graph, weight: Tensor) -> tuple[Coalesced, Merge]:
+def coalesce(graph: Graph, weight: Tensor) -> tuple[CoalescedGraph, Merge]:
     graph, merge = merge_repeats(graph)
     weight, (_, col, mirror, _) = merge(weight), graph.outgoing
     assert mirror is not None
     symmetric = col is graph.incoming.col and torch.equal(weight, weight.index_select(0, mirror))
-    return Coalesced(graph, weight, symmetric), merge
+    return CoalescedGraph(graph, weight, symmetric), merge

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphadv_kernels.graph.coalesce import Coalesced
+from graphadv_kernels.graph.coalesce import CoalescedGraph
 from graphadv_kernels.runtime.backends import bodies, resolve_backend, sum_dtype
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.operators import Operator
@@ -56,7 +56,7 @@ def sign_step_(
 
 
 def graph_step_(
-    base: Coalesced,
+    base: CoalescedGraph,
     weight: Tensor,
     eps: float | Tensor,
     fraction: float,
