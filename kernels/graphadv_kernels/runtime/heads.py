@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from graphadv_kernels.runtime.vectors import Vector
+from graphadv_kernels.runtime.vectors import Vector, padded
 
 
 def _pick(builder: Any, value: Any, lanes: Iterable[int]) -> Any:
@@ -15,10 +15,10 @@ def _pick(builder: Any, value: Any, lanes: Iterable[int]) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def zero_heads(typing: Any, pointer: Any, width: Any, heads: Any) -> Any:
-    """Zeros in `heads` heads of `width`, of the fp32 or fp64 type that `pointer` holds."""
-    kind = Vector(pointer.dtype, width.literal_value, heads.literal_value)
-    return kind(pointer, width, heads), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
+def zero_heads(typing: Any, number: Any, width: Any, heads: Any) -> Any:
+    """Zeros in `heads` heads of `width`, of the type of `number`."""
+    kind = Vector(number, width.literal_value, heads.literal_value)
+    return kind(number, width, heads), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
 
 
 @intrinsic
@@ -44,5 +44,15 @@ def over_heads(typing: Any, numbers: Any, like: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _pick(builder, args[0], (lane // like.span for lane in range(like.lanes)))
+
+    return like(numbers, like), emit
+
+
+@intrinsic
+def repeated(typing: Any, numbers: Any, like: Any) -> Any:
+    """The numbers of all heads, padded to a power of two, again and again in a vector like `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _pick(builder, args[0], (lane % padded(numbers.heads) for lane in range(like.lanes)))
 
     return like(numbers, like), emit

@@ -283,9 +283,9 @@ def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def prefetch(typing: Any, pointer: Any, offset: Any, width: Any) -> Any:
-    """Ask for the cache lines of `pointer[offset : offset + width]`."""
+    """Ask for the cache lines of `pointer[offset : offset + width]`. A vector stands for its size."""
     size = pointer.dtype.bitwidth // 8
-    span = width.literal_value * size
+    span = (width.width * width.heads if isinstance(width, Vector) else width.literal_value) * size
     starts = [*range(0, span, 64)] + ([span - size] if span % 64 and 64 % span else [])
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -295,6 +295,18 @@ def prefetch(typing: Any, pointer: Any, offset: Any, width: Any) -> Any:
             _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
     return types.void(pointer, types.int64, width), emit
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, number: Any, count: Any) -> Any:
+    """A pointer to room for `count` values of the type of `number`, which lasts until the kernel returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.ArrayType(args[0].type, count.literal_value))
+        room.align = 64
+        return builder.bitcast(room, args[0].type.as_pointer())
+
+    return types.CPointer(number)(number, count), emit
 
 
 @intrinsic
