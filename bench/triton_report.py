@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench.speed.measure import Row, markdown
-from graphadv_kernels import Graph, aggregate, edge_softmax, sign_step_
+from graphadv_kernels import Graph, aggregate, aggregate_extreme, aggregate_messages, attend, edge_softmax, sign_step_
 from graphadv_kernels.all_pairs import AbsentPairs
 from graphadv_kernels.all_pairs.codes import Box
 from graphadv_kernels.candidates import merge_values, with_candidates
@@ -49,6 +49,25 @@ def _call_aggregate(cases: Iterable[tuple[torch.dtype, int]], shapes: int) -> No
             aggregate(graph, x, weight, "sym", True).sum().backward()
 
 
+def _call_messages(dtype: torch.dtype, heads: int, width: int, scores: Iterable[str]) -> None:
+    """Each operation with all its optional tensors, which needs the most registers."""
+    graph = _graph()
+
+    def leaf(*shape: int) -> torch.Tensor:
+        return torch.ones(shape, dtype=dtype, requires_grad=True)
+
+    x, other, weight = leaf(64, heads, width), leaf(64, heads, width), leaf(1024)
+    edge = leaf(1024, heads, width)
+    aggregate_extreme(graph, x, weight).sum().backward()
+    aggregate_messages(graph, x, edge, other, "sigmoid", weight, gain=other, value=other).sum().backward()
+    for score in scores:
+        term = (heads,) if score == "additive" else (heads, width)
+        attend(
+            graph, x, leaf(64, *term), leaf(64, *term), score, vector=leaf(heads, width) if score == "gatv2" else None,
+            edge=leaf(1088, *term), edge_weight=weight, self_loops=True, keep=leaf(1088, heads),
+        ).sum().backward()  # fmt: skip
+
+
 def _call_every_width() -> None:
     """Widths share compiled kernels, so these are a few hundred."""
     _call_aggregate(itertools.product((torch.float32, torch.bfloat16), range(3, 513)), 3)
@@ -60,6 +79,8 @@ def _call_everything(thorough: bool) -> None:
     if thorough:
         cases += [(torch.float32, 7), (torch.float16, 64), (torch.float32, 1024), (torch.float64, 16)]
     _call_aggregate(cases, 3 if thorough else 1)
+    for dtype, width in cases if thorough else [(torch.float32, 16)]:
+        _call_messages(dtype, 4, width, ("additive", "gatv2", "dot") if thorough else ("gatv2",))
     for dtype, width in cases:
         x = torch.ones(64, width, dtype=dtype, requires_grad=True)
         dense(x, None, torch.ones(width), True, 0.5, "triton").sum().backward()

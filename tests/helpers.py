@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import graphadv
-from graphadv_kernels import Adjacency
+from graphadv_kernels import Adjacency, Graph
 
 ROOT = Path(__file__).parents[1]
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
@@ -54,6 +54,13 @@ def _hub():
     return torch.cat([star[:, :400], random_edges(40, 30), star[:, 400:].flip(0)], dim=1), 40, None
 
 
+def rectangular_edges(sources, targets, edges):
+    """Random edges with repeats and loops. Many also meet in one source and one target, and the last have none."""
+    edge_index = torch.stack([torch.randint(sources - 1, (edges,)), torch.randint(targets - 1, (edges,))])
+    edge_index[0, : edges // 2], edge_index[1, edges // 2 : -10] = 0, 1
+    return edge_index[:, torch.randperm(edges)]
+
+
 def _edges(*pairs):
     return torch.tensor(pairs, dtype=torch.long).view(-1, 2).t()
 
@@ -91,6 +98,20 @@ def with_gradients(function, *inputs):
 def assert_all_close(actual, expected, dtype=torch.float64):
     for one, other in zip(actual, expected, strict=True):
         assert_close(one, other, dtype)
+
+
+def assert_matches_reference(target, function, edge_index, nodes, tensors, dtype):
+    """`function(graph, **tensors)` and all its gradients, against the reference in fp64."""
+    tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
+
+    def run(backend, device, dtype):
+        graph = Graph(edge_index.to(device), nodes, backend)
+        inputs = (tensor.to(device, dtype) for tensor in tensors.values())
+        return with_gradients(lambda *given: function(graph, **dict(zip(tensors, given, strict=True))), *inputs)
+
+    actual = run(*target, dtype)
+    assert {tensor.dtype for tensor in actual} == {dtype}
+    assert_all_close(actual, run("reference", "cpu", torch.float64), dtype)
 
 
 def run_python(code, *arguments, **variables):

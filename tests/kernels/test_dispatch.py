@@ -9,7 +9,17 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from graphadv_kernels import Adjacency, Graph, aggregate, edge_softmax, sign_step_
+from graphadv_kernels import (
+    Adjacency,
+    Graph,
+    aggregate,
+    aggregate_extreme,
+    aggregate_messages,
+    aggregate_typed,
+    attend,
+    edge_softmax,
+    sign_step_,
+)
 from graphadv_kernels.cross_entropy import cross_entropy
 from graphadv_kernels.dense import dense
 from graphadv_kernels.runtime.backends import bodies
@@ -24,6 +34,10 @@ KERNELS = {
     "hops": lambda graph, x, w: Adjacency(graph, w).hops(x, w[:3], "row", True),
     "edge_dot": lambda graph, x, w: Adjacency(graph).edge_dot(x, x) * w,
     "edge_softmax": lambda graph, x, w: edge_softmax(graph, x.flatten()[:21], w),
+    "attend": lambda graph, x, w: attend(graph, *[x[:, :6].view(7, 3, 2)] * 3, "dot", edge_weight=w, self_loops=True),
+    "extreme": lambda graph, x, w: aggregate_extreme(graph, x, w),
+    "messages": lambda graph, x, w: aggregate_messages(graph, x, None, x, "tanh", w),
+    "typed": lambda graph, x, w: aggregate_typed(graph, x, EDGES[0].to(x.device) % 3, 3, w, True),
     "dense": lambda graph, x, w: dense(x, w.view(3, 7), w[:3], True, 0, graph.backend),
     "cross_entropy": lambda graph, x, w: cross_entropy(x * w[:7], x.detach() * 0 + 1 / 7, graph.backend),
 }

@@ -8,6 +8,8 @@ from graphadv_kernels.graph import Graph
 from graphadv_kernels.graph.checks import check_features, operand, stored_dtype
 from graphadv_kernels.runtime.backends import sum_dtype
 
+MAX_WIDTH = 2048  # of a head, which the kernels hold in registers
+
 
 def attend(
     graph: Graph, value: Tensor, source: Tensor, target: Tensor | None, score: str, *,
@@ -30,7 +32,7 @@ def attend(
 
     `self_loops` replaces the graph's loops by one of weight 1 on each of the first min(sources,
     targets) nodes. `edge` and `keep` then have one more row for each of them, after the edges' rows.
-    The result is differentiable to any order in every tensor.
+    The result is differentiable to any order in every tensor. Heads wider than MAX_WIDTH run as plain PyTorch.
     """
     check_features("value", value, graph)
     if value.dim() != 3:
@@ -57,6 +59,6 @@ def attend(
         operand("keep", keep, graph, (graph.num_edges + loops, heads), real),
     )
     options = score, float(scale if score == "dot" else slope), loops
-    if graph.backend != "cpu" or 0 in (heads, width):
+    if graph.backend == "reference" or heads == 0 or not 0 < width <= MAX_WIDTH:
         return reference.attend(graph.incoming, *inputs, *options).to(value.dtype)  # type: ignore[arg-type]
     return attend_op(*inputs, graph.topology, graph.backend, *options)[0].to(value.dtype)

@@ -50,7 +50,7 @@ def _forward(
         for head in range(0, heads, group):
             along = load_like(vector, head * term, narrow) if learned else narrow + one
             for row in range(*task_rows(ptr, rows, task, tasks)):
-                start, stop, loop = np.int64(ptr[row]), np.int64(ptr[row + 1]), edges + row if row < loops else -1
+                start, stop, loop = slots_of(ptr, row, edges, loops)
                 node = row * heads + head
                 received, top, mass, summed = load_like(target, node * term, narrow), each + lowest, each, wide
                 for begin in range(start - (loop >= 0), stop, CHUNK):

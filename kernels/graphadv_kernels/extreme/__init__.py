@@ -27,6 +27,6 @@ def aggregate_extreme(
     weight = operand("edge_weight", edge_weight, graph, (graph.num_edges,), sum_dtype(x.dtype))
     inputs = x.to(stored_dtype(x, graph)), weight
     options = 1 if reduce == "max" else -1, skip_zeros
-    if graph.backend != "cpu" or 0 in x.shape[1:]:
+    if graph.backend == "reference" or 0 in x.shape[1:]:
         return reference.extreme(graph.incoming, *inputs, *options).to(x.dtype)
     return extreme_op(*inputs, graph.topology, graph.backend, *options)[0].to(x.dtype)

@@ -28,7 +28,7 @@ def _by_target(dtype: torch.dtype, width: int, counts: bool) -> Callable[..., No
         for row in range(*task_rows(ptr, rows, task, tasks)):
             own = row * stride + offset
             best = load(top, own, width) if counts else zero - np.inf
-            ties = where(best == 0, 1, zero)
+            ties, filled = where(best == 0, 1, zero), False
             for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):
                 later, strength = min(slot + ahead, last_slot), real(sign)
                 prefetch(x, col[later] * stride + offset, width)
@@ -37,7 +37,7 @@ def _by_target(dtype: torch.dtype, width: int, counts: bool) -> Callable[..., No
                     strength *= weight[eid[slot] if given(eid) else slot]
                     if skip_zeros and strength == 0:
                         continue
-                sent = load(x, col[slot] * stride + offset, width) * strength
+                sent, filled = load(x, col[slot] * stride + offset, width) * strength, True
                 if counts:
                     ties = where(sent == best, ties + 1, ties)
                 else:
@@ -46,7 +46,7 @@ def _by_target(dtype: torch.dtype, width: int, counts: bool) -> Callable[..., No
                 store(share, own, load(grad, own, width) / ties)
             else:
                 store(top, own, best)
-                store(out, own, where(best == -np.inf, 0, best * sign))
+                store(out, own, best * sign if filled else zero)
 
     return body
 

@@ -13,7 +13,7 @@ def check_features(name: str, x: Tensor, graph: Graph) -> None:
     if not isinstance(graph, Graph):
         raise ValueError(f"graph must be a Graph, not {type(graph).__name__}")
     _check_floats(name, x, graph)
-    if x.dim() == 0 or x.shape[0] != graph.num_sources:
+    if x.dim() == 0 or (not torch.jit.is_tracing() and x.shape[0] != graph.num_sources):
         raise ValueError(f"{name} has shape {tuple(x.shape)}, but the graph has {graph.num_sources} source nodes")
 
 
@@ -24,7 +24,7 @@ def operand(
     if values is None:
         return None
     _check_floats(name, values, graph)
-    if values.shape != shape:
+    if not torch.jit.is_tracing() and values.shape != shape:
         raise ValueError(f"{name} must have shape {shape} on {graph}, not {tuple(values.shape)}")
     return values if values.dtype == dtype else values.to(dtype)
 

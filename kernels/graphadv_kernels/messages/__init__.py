@@ -35,6 +35,6 @@ def aggregate_messages(
         operand("value", value, graph, (graph.num_sources, *row), stored),
         operand("edge_weight", edge_weight, graph, (graph.num_edges,), sum_dtype(stored)),
     )
-    if graph.backend != "cpu" or 0 in row:
+    if graph.backend == "reference" or 0 in row:
         return reference.messages(graph.incoming, *inputs, activation or "identity").to(x.dtype)
     return messages_op(*inputs, graph.topology, graph.backend, activation or "identity").to(x.dtype)

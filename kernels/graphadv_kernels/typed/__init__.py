@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate import aggregate
-from graphadv_kernels.graph import Graph
-from graphadv_kernels.runtime.dispatch import is_traced
+from graphadv_kernels.graph import MAX_SIZE, Graph
+from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
 
 
 def aggregate_typed(
@@ -24,18 +24,23 @@ class TypedEdges:
     def __init__(self, graph: Graph, edge_type: Tensor, num_types: int) -> None:
         _check(graph, edge_type, num_types)
         self.graph, self.num_types = graph, num_types
-        self._types = edge_type.to(torch.int64, copy=True)
+        types = edge_type.long()
+        wrong = (types < 0) | (types >= num_types)
+        if not _is_symbolic(types) and wrong.any():
+            raise ValueError(f"edge_type holds {int(types[wrong][0])}, but types must be in [0, {num_types})")
+        self._types = types.masked_fill(wrong, -MAX_SIZE)  # a traced program refuses these as node ids
         self._every_pair: Graph | None = None
         self._used_pairs: tuple[Graph, Graph, list[int]] | None = None
 
     def aggregate(self, x: Tensor, edge_weight: Tensor | None = None, mean: bool = False) -> Tensor:
         """See `aggregate_typed`."""
-        targets = self.graph.num_targets
-        if self._every_pair is None:
+        targets, pairs = self.graph.num_targets, self._every_pair
+        if pairs is None:
             source, target = self.graph.incoming.ends()
             sizes = self.graph.num_sources, targets * self.num_types
-            self._every_pair = self._link(source, target * self.num_types + self._types, sizes)
-        out = aggregate(self._every_pair, x, edge_weight, "row" if mean else None)
+            pairs = self._link(source, target * self.num_types + self._types, sizes)
+            self._every_pair = None if _is_symbolic(x) else pairs
+        out = aggregate(pairs, x, edge_weight, "row" if mean else None)
         return out.unflatten(0, (targets, self.num_types))
 
     def transform(self, x: Tensor, matrices: Tensor, edge_weight: Tensor | None = None, mean: bool = False) -> Tensor:
@@ -49,7 +54,7 @@ class TypedEdges:
                 f"x must be sources × width and matrices {self.num_types} types × width × outputs, "
                 f"not {tuple(x.shape)} and {tuple(matrices.shape)}"
             )
-        if is_traced(x):
+        if _is_symbolic(x):
             return self.aggregate(x, edge_weight, mean).flatten(1) @ matrices.flatten(0, 1)
         if self._used_pairs is None:
             self._used_pairs = self._find_pairs()
@@ -68,7 +73,11 @@ class TypedEdges:
         return self._link(source, pair, (sources, len(pairs))), onward, counts
 
     def _link(self, source: Tensor, target: Tensor, sizes: tuple[int, int]) -> Graph:
-        return Graph(torch.stack([source, target]), sizes, self.graph.backend)
+        return Graph(torch.stack([source, target]), sizes, self.graph.backend, check=False)
+
+
+def _is_symbolic(x: Tensor) -> bool:
+    return needs_reference(x) or is_traced(x)
 
 
 def _check(graph: Graph, edge_type: Tensor, num_types: int) -> None:
@@ -80,9 +89,3 @@ def _check(graph: Graph, edge_type: Tensor, num_types: int) -> None:
         raise ValueError(f"edge_type must be a tensor with an integer for each of the {graph.num_edges} edges")
     if edge_type.device != graph.device:
         raise ValueError(f"edge_type is on {edge_type.device}, but the graph is on {graph.device}")
-    types = edge_type.long()
-    valid, rule = ((types >= 0) & (types < num_types)).all(), "edge_type must be in [0, num_types)"
-    if is_traced(edge_type):
-        torch._assert_async(valid, rule)
-    elif not valid:
-        raise ValueError(f"{rule}, but it spans {int(types.min())} to {int(types.max())} with {num_types} types")
