@@ -12,7 +12,7 @@ from tests.helpers import (
     rectangular_edges,
     sampled,
     with_gradients,
-)  # fmt: skip
+)
 
 # Each is a compilation: score, heads, width, type, whether the source is the value, and edge terms.
 FORMS = [
@@ -48,9 +48,13 @@ def check(target, form, edge_index, sources, targets, loops, weight, keeps):
 
 
 @sampled(
-    form=FORMS, sizes=[(9, 9, 30), (12, 7, 60), (5, 11, 600)], order=[None, 0, 1], loops=[False, True],
-    weighted=[False, True], keeps=[False, True],
-)  # fmt: skip
+    form=FORMS,
+    sizes=[(9, 9, 30), (12, 7, 60), (5, 11, 600)],
+    order=[None, 0, 1],
+    loops=[False, True],
+    weighted=[False, True],
+    keeps=[False, True],
+)
 def test_matches_the_reference(fused, form, sizes, order, loops, weighted, keeps):
     edge_index = rectangular_edges(*sizes)
     edge_index = edge_index if order is None else edge_index[:, edge_index[order].argsort()]

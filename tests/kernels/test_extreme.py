@@ -12,13 +12,16 @@ from tests.helpers import (
     rectangular_edges,
     sampled,
     with_gradients,
-)  # fmt: skip
+)
 
 
 @sampled(
     form=[((7,), torch.float64), ((2, 5), torch.bfloat16), ((1024,), torch.float16)],
-    sizes=[(9, 9, 30), (12, 7, 60), (5, 11, 600)], reduce=["max", "min"], weighted=[False, True], skip=[False, True],
-)  # fmt: skip
+    sizes=[(9, 9, 30), (12, 7, 60), (5, 11, 600)],
+    reduce=["max", "min"],
+    weighted=[False, True],
+    skip=[False, True],
+)
 def test_matches_the_reference(fused, form, sizes, reduce, weighted, skip):
     tensors = {"x": (2 * torch.randn(sizes[0], *form[0])).round()}
     tensors |= {"edge_weight": torch.randint(-1, 3, sizes[2:]) / 2} if weighted else {}

@@ -6,14 +6,14 @@ from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.backends import widened
 
 
-def _scatter_sum(values: Tensor, target: Tensor, rows: int) -> Tensor:
+def scatter_sum(values: Tensor, target: Tensor, rows: int) -> Tensor:
     """Unlike `index_add`, `scatter_add` exports to ONNX with repeated indices."""
     index = target.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
     return values.new_zeros((rows, *values.shape[1:])).scatter_add(0, index, values)
 
 
 def degree(incoming: CSR, weight: Tensor) -> Tensor:
-    return _scatter_sum(weight, incoming.ends()[1], incoming.rows)
+    return scatter_sum(weight, incoming.ends()[1], incoming.rows)
 
 
 def broadcast(incoming: CSR, values: Tensor) -> Tensor:
@@ -45,5 +45,5 @@ def aggregate(
         weight = values.new_ones((incoming.edges, *x.shape[1:-1]))
     weight, loops = coefficients(incoming, weight, scale, loops, symmetric)
     messages = weight.unsqueeze(-1) * values.index_select(0, source)
-    out = _scatter_sum(messages, target, incoming.rows)
+    out = scatter_sum(messages, target, incoming.rows)
     return (out if loops is None else out + loops.unsqueeze(-1) * values).to(x.dtype)

@@ -16,9 +16,10 @@ from graphadv_kernels.attend.cpu_edges import (
     layout,
     prefetch_given,
     score_and_slope,
+    slots_of,
     tasks_for,
     weight_of,
-)  # fmt: skip
+)
 from graphadv_kernels.attend.operator import Form, Operands
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.heads import over_heads, zero_heads

@@ -15,9 +15,10 @@ from graphadv_kernels.attend.cpu_edges import (
     layout,
     prefetch_given,
     score_and_slope,
+    slots_of,
     tasks_for,
     weight_of,
-)  # fmt: skip
+)
 from graphadv_kernels.attend.operator import Form, Operands
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.heads import head_totals, over_heads, zero_heads
@@ -72,7 +73,7 @@ def _by_source(
         for head in range(0, heads, group):
             along = load_like(vector, head * term, narrow) if learned else narrow + one
             for row in range(*task_rows(ptr, rows, task, tasks)):
-                start, stop, loop = np.int64(ptr[row]), np.int64(ptr[row + 1]), edges + row if row < loops else -1
+                start, stop, loop = slots_of(ptr, row, edges, loops)
                 node, to_value, to_source = row * heads + head, wide, narrow
                 own_value = load_like(value, node * width, wide)
                 own_source = own_value if shared else load_like(source, node * term, narrow)
@@ -155,9 +156,10 @@ def _by_target(dtype: torch.dtype, term: int, heads: int, score: str, has_edge: 
         for head in range(0, heads, group):
             along, to_vector = load_like(vector, head * term, narrow) if learned else narrow + one, narrow
             for row in range(*task_rows(ptr, rows, task, tasks)):
-                node, start, loop = row * heads + head, np.int64(ptr[row]), edges + row if row < loops else -1
+                start, stop, loop = slots_of(ptr, row, edges, loops)
+                node = row * heads + head
                 received, to_target = load_like(target, node * term, narrow), narrow
-                for slot in range(start - (loop >= 0), np.int64(ptr[row + 1])):
+                for slot in range(start - (loop >= 0), stop):
                     if slot + ahead < edges:
                         prefetch(source, (col[slot + ahead] * heads + head) * term, narrow)
                         if given(eid):

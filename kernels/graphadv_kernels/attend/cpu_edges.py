@@ -44,6 +44,12 @@ def tasks_for(csr: CSR, x: Tensor) -> int:
 
 
 @device_function
+def slots_of(ptr: Any, row: int, edges: Any, loops: int) -> tuple[Any, Any, Any]:
+    """A row's range of slots, and the edge that is its added loop, or -1."""
+    return np.int64(ptr[row]), np.int64(ptr[row + 1]), edges + row if row < loops else -1
+
+
+@device_function
 def edge_at(col: Any, eid: Any, slot: int, start: int, row: int, loop: int) -> tuple[Any, Any]:
     """A slot's other end and edge. The slot before `start` is the added loop, which is edge `loop`."""
     if slot < start:
@@ -53,7 +59,7 @@ def edge_at(col: Any, eid: Any, slot: int, start: int, row: int, loop: int) -> t
 
 @device_function
 def weight_of(weight: Any, index: int, is_loop: bool, loop: int, one: Any) -> Any:
-    """Where a loop is added, which `loop` = -1 denies, it has weight 1 and the row's other loops 0."""
+    """An edge's weight. An added loop has weight 1, and then the row's own loops have 0."""
     if is_loop and loop >= 0:
         return one if index == loop else one - one
     return weight[index] if given(weight) else one

@@ -12,7 +12,7 @@ from graphadv_kernels.attend.gpu_edges import (
     read_step,
     read_terms,
     score_and_slope,
-)  # fmt: skip
+)
 from graphadv_kernels.attend.operator import Form, Operands
 from graphadv_kernels.edge_softmax.reference import EXPONENT_LIMIT
 from graphadv_kernels.graph.csr import CSR

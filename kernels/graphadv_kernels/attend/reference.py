@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphadv_kernels.aggregate.reference import scatter_sum
 from graphadv_kernels.edge_softmax.reference import softmax_factors
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.backends import widened
@@ -33,5 +34,4 @@ def attend(
         scores = scores if vector is None else (scores * vector).sum(-1)
     shares = softmax_factors(scores, weight, i, incoming.rows) * weight[:, None]
     shares = shares if keep is None else shares * keep
-    out = values.new_zeros(incoming.rows, *value.shape[1:])
-    return out.index_add(0, i, shares[:, :, None] * messages).to(value.dtype)
+    return scatter_sum(shares[:, :, None] * messages, i, incoming.rows).to(value.dtype)

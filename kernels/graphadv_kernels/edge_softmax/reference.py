@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from graphadv_kernels.aggregate.reference import scatter_sum
 from graphadv_kernels.graph.csr import CSR
 
 EXPONENT_LIMIT = 40.0  # only an edge of weight 0 can score above its row's maximum
@@ -31,5 +32,5 @@ def softmax_factors(scores: Tensor, weight: Tensor, target: Tensor, rows: int) -
     top = top.scatter_reduce(0, target[:, None].expand_as(scores), present, "amax")
     top = top.masked_fill(top == -torch.inf, 0)
     terms = (scores - top.index_select(0, target)).clamp(max=EXPONENT_LIMIT).exp()
-    total = torch.zeros_like(top).index_add(0, target, weight[:, None] * terms)
+    total = scatter_sum(weight[:, None] * terms, target, rows)
     return terms / total.masked_fill(total == 0, torch.inf).index_select(0, target)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from graphadv_kernels.aggregate.reference import scatter_sum
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.backends import widened
 
@@ -18,8 +19,8 @@ def extreme(incoming: CSR, x: Tensor, weight: Tensor | None, sign: int, skip_zer
     out = sent.new_zeros(rows + 1, *x.shape[1:])
     out = out.scatter_reduce(0, into.view(column).expand_as(sent), sent, "amax", include_self=False)[:rows]
     if skip_zeros and weight is not None:
-        filled = torch.zeros(rows + 1, dtype=torch.bool, device=x.device).index_fill(0, into, True)
+        filled = scatter_sum(torch.ones_like(into), into, rows + 1) > 0
         rise = torch.where(filled[i].view(column), (plain - out[i]).relu(), plain).detach()
         missing = (weight == 0).view(column)
-        out = out.index_add(0, i, weight.view(column) * rise.masked_fill(~missing, 0))
+        out = out + scatter_sum(weight.view(column) * rise.masked_fill(~missing, 0), i, rows)
     return (sign * out).to(x.dtype)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from graphadv_kernels.aggregate.reference import scatter_sum
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.backends import widened
 
@@ -28,4 +29,4 @@ def messages(
     sent = ACTIVATIONS[activation](z)
     sent = sent if value is None else sent * widened(value).index_select(0, j)
     sent = sent if weight is None else sent * weight.view(-1, *[1] * (x.dim() - 1))
-    return sent.new_zeros(incoming.rows, *x.shape[1:]).index_add(0, i, sent).to(x.dtype)
+    return scatter_sum(sent, i, incoming.rows).to(x.dtype)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from graphadv_kernels.aggregate import aggregate
 from graphadv_kernels.graph import MAX_SIZE, Graph
+from graphadv_kernels.graph.build import unsorted
 from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
 
 
@@ -73,7 +74,10 @@ class TypedEdges:
         return self._link(source, pair, (sources, len(pairs))), onward, counts
 
     def _link(self, source: Tensor, target: Tensor, sizes: tuple[int, int]) -> Graph:
-        return Graph(torch.stack([source, target]), sizes, self.graph.backend, check=False)
+        edge_index = torch.stack([source, target])
+        if needs_reference(edge_index):
+            return Graph.from_sorted(*unsorted(edge_index, *sizes), "reference")
+        return Graph(edge_index, sizes, self.graph.backend, check=False)
 
 
 def _is_symbolic(x: Tensor) -> bool:
