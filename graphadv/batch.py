@@ -1,7 +1,7 @@
 """`GraphBatch`, the input of a model, and `View`, what one forward pass sees of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -13,15 +13,26 @@ from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.candidates import merge_values
 from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
+from graphadv_kernels.sample import trimmed
 
 
-class Coalesced(NamedTuple):
+class CleanEdges(NamedTuple):
     """The clean graph as an adversary needs it: sorted, and with each pair listed once."""
 
     base: CoalescedGraph
     merge: Merge | None  # from the caller's edges; None once nothing needs that
     unweighted: bool  # whether the caller's weights are all 1
     eps: Any  # a number, or one for each of the caller's edges
+
+
+@dataclass(frozen=True, eq=False)
+class Hops:
+    """How a sampled block is layered. Its nodes, and its edges by their targets, are in the order of the hops."""
+
+    nodes: list[int]  # how many lie within 0, 1, ... hops of the seeds
+    edges: list[int]  # how many end at those
+    hop: Tensor  # of each node
+    graphs: dict[tuple[Graph, int], Graph] = field(default_factory=dict)  # those that have been trimmed
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +45,9 @@ class GraphBatch:
     edge_attr: Tensor | None
     batch: Tensor | None
     adjacency: Adjacency  # the same edges, sorted for the kernels
-    coalesced: Coalesced | None = None
+    coalesced: CleanEdges | None = None
+    graphs: int | None = None  # how many `batch` counts, where the host knows
+    hops: Hops | None = None  # then the model gives outputs for the seeds alone
 
     def coalesce(self, dtype: torch.dtype, eps: Any) -> "GraphBatch":
         graph, weight = self.adjacency.graph, self.adjacency.weight
@@ -42,11 +55,20 @@ class GraphBatch:
         unweighted = weight is None or bool((weight == 1).all())
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
         base, merge = coalesce(graph, weight.detach().to(sum_dtype(dtype)))
-        coalesced = Coalesced(base, merge, unweighted, eps)
+        coalesced = CleanEdges(base, merge, unweighted, eps)
         return replace(self, adjacency=Adjacency(base.graph, base.weight), coalesced=coalesced)
 
     def view(self) -> "View":
         return View(self, self.adjacency)
+
+    @property
+    def groups(self) -> Tensor | None:
+        """A candidate edge joins two nodes of one group: of one graph, or of one hop of a trimmed block."""
+        return self.batch if self.hops is None else self.hops.hop
+
+    def rows(self, later: int) -> int | None:
+        """How many nodes a layer has to give outputs for, if `later` layers follow it. None is all."""
+        return None if self.hops is None else self.hops.nodes[later]
 
     @cached_property
     def members(self) -> Graph:
@@ -54,7 +76,8 @@ class GraphBatch:
         graph = self.adjacency.graph
         nodes = torch.arange(graph.num_targets, device=graph.device)
         batch = torch.zeros_like(nodes) if self.batch is None else self.batch
-        return Graph(torch.stack([nodes, batch]), (len(nodes), int(batch.max()) + 1), graph.backend)
+        shape = len(nodes), self.graphs or int(batch.max()) + 1
+        return Graph(torch.stack([nodes, batch]), shape, graph.backend, check=self.graphs is None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +90,19 @@ class View:
     @property
     def clean(self) -> bool:
         return self.adjacency is self.graph.adjacency
+
+    def trimmed(self, later: int) -> Adjacency:
+        """The edges that a layer needs if `later` layers follow it, among the nodes that it has inputs for."""
+        hops, whole = self.graph.hops, self.adjacency
+        if hops is None:
+            return whole
+        graph, weight = whole.graph, whole.weight
+        assert weight is not None
+        candidates = (graph.num_edges - hops.edges[-1]) // graph.num_targets  # after each node's own edges
+        nodes, edges = hops.nodes[later + 1], hops.edges[later] + candidates * hops.nodes[later]
+        if (graph, later) not in hops.graphs:
+            hops.graphs[graph, later] = trimmed(graph, nodes, edges)
+        return Adjacency(hops.graphs[graph, later], weight[:edges], whole.in_degree(weight.dtype)[:nodes])
 
     def on_edges(self, values: Tensor, mean: bool = True) -> Tensor:
         """Values of the caller's edges, for the edges of `adjacency`.
@@ -85,6 +121,11 @@ class View:
             weight = weight.to(values.dtype).clamp(min=1e-30).view(-1, *[1] * (values.dim() - 1))
             values = merge(values * weight) / merge(weight)
         return merge_values(values, base.graph, self.adjacency.graph, 0)
+
+
+def first_rows(x: Tensor, rows: int | None) -> Tensor:
+    """`x[:rows]`, with no cost to the backward pass if that is all of it."""
+    return x if rows is None or rows == len(x) else x[:rows]
 
 
 class CachedAdjacency(Adjacency):

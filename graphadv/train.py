@@ -81,7 +81,7 @@ class Trainer:
 
     def epoch(self, epoch: int) -> dict[str, float]:
         losses: list[Any] = []
-        for step in self.loader.steps(self._seed(epoch)):
+        for step in self.loader.steps(self._seed(epoch), unlabelled=self.ramp.lam(epoch) != 0):
             losses.append(self.optimizer.step(partial(self.gradients, step, self.ramp.lam(epoch))))  # type: ignore[arg-type]
             self.average.update()
         self.scheduler.step()

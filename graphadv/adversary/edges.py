@@ -52,7 +52,7 @@ class EdgeWeights:
     def __init__(self, graph: GraphBatch, settings: AdversarySettings, key: int, candidates: float) -> None:
         assert graph.coalesced is not None
         base, _, unweighted, eps = graph.coalesced
-        self.base = with_candidates(base, candidates, key, graph.batch)
+        self.base = with_candidates(base, candidates, key, graph.groups)
         self.eps, absent = edge_eps(graph.view(), base, eps, settings), absent_eps(settings, eps)
         if self.base is not base and (isinstance(self.eps, Tensor) or self.eps != absent):
             each = torch.zeros_like(base.weight) + self.eps

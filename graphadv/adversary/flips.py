@@ -26,7 +26,7 @@ class Flips:
     def __init__(self, given: GraphBatch, settings: AdversarySettings, key: int) -> None:
         assert given.coalesced is not None
         self.base = graph, clean, symmetric = with_candidates(
-            given.coalesced.base, settings.candidates, key, given.batch
+            given.coalesced.base, settings.candidates, key, given.groups
         )
         ends = graph.edge_index()
         self.fixed = (ends[0] == ends[1]) | clean.isinf()

@@ -62,7 +62,7 @@ def _outputs(model: BuiltIn, data: Any) -> Tensor:
         raise ValueError(f"the model predicts for {kind}, which this data is not")
     if dataset.node_ptr is None:
         return model(dataset.x, dataset.edge_index, dataset.edge_weight)
-    batches = (collate(dataset, ids)[0] for ids in torch.arange(len(dataset.node_ptr) - 1).split(512))
+    batches = (collate(dataset, ids) for ids in torch.arange(len(dataset.node_ptr) - 1).split(512))
     return torch.cat([model.output(model.run(model.graph(*inputs).view())) for inputs in batches])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from graphadv.data.dataset import Dataset
 from graphadv.nn.base import Model, Prediction
 from graphadv.settings import Settings
 from graphadv.training.ranks import Ranks
+from graphadv_kernels.runtime.memory import empty, moved
 
 
 class Step(NamedTuple):
@@ -28,9 +30,13 @@ class Loader:
         self.dataset, self.model, self.settings, self.ranks = dataset, model, settings, ranks
         self.device = torch.device(settings.device)
         self.labelled = {part: dataset.labelled(part) for part in dataset.split}
+        self.training_rows = (self.labelled if settings.supervised else dataset.split)["train"]
 
-    def steps(self, generator: torch.Generator) -> Iterator[Step]:
-        """This rank's steps for one epoch. All ranks get the same generator."""
+    def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
+        """This rank's steps for one epoch. All ranks get the same generator.
+
+        `unlabelled` says whether a loss will be taken on rows that have no training label.
+        """
         raise NotImplementedError
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
@@ -46,7 +52,7 @@ class Loader:
 
     def shards(self, generator: torch.Generator) -> Iterator[tuple[Tensor, float]]:
         """Shuffle the training rows into steps of even size, and yield this rank's shard of each with its weight."""
-        ids, y = (self.labelled if self.settings.supervised else self.dataset.split)["train"], self.dataset.y
+        ids, y = self.training_rows, self.dataset.y
         ids = ids[torch.randperm(len(ids), generator=generator)]
         for step in ids.tensor_split(-(-len(ids) // (self.settings.batch_size or len(ids)))):
             shard = step.tensor_split(self.ranks.size)[self.ranks.rank]
@@ -58,13 +64,26 @@ class Loader:
         """From x, edge_index, edge_weight, edge_attr and batch, on any device."""
         return self.model.graph(*(t.to(self.device) if isinstance(t, Tensor) else t for t in inputs), as_given=as_given)
 
+    def narrowed(self, x: Any) -> Any:
+        """A built-in model's dense features in the type that it trains in, so that no pass casts them again."""
+        if self.model.built_in and self.settings.precision == "bf16" and isinstance(x, Tensor):
+            return empty(x.shape, x, torch.bfloat16).copy_(x)
+        return x
+
 
 def pick(values: Any, ids: Tensor) -> Any:
     """Rows of a tensor. Anything else, such as None or a single ε, stands for all rows."""
-    return values.index_select(0, ids.to(values.device)) if isinstance(values, Tensor) else values
+    if not isinstance(values, Tensor):
+        return values
+    ids = moved(ids, values.device)
+    if values.is_cpu and values.layout == torch.strided and not values.requires_grad:
+        return torch.index_select(values, 0, ids, out=empty((len(ids), *values.shape[1:]), values))
+    return values.index_select(0, ids)
 
 
-def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """All of `starts[i] : starts[i] + counts[i]` end to end, and the `i` of each entry."""
-    owner = torch.repeat_interleave(counts)
-    return torch.arange(len(owner)) + (starts - counts.cumsum(0) + counts)[owner], owner
+def ranges(ptr: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """All of `ptr[i] : ptr[i + 1]` for `i` in `ids`, end to end; each entry's range; how far each range has moved."""
+    starts = ptr.numpy()[ids.numpy()]
+    counts = ptr.numpy()[ids.numpy() + 1] - starts
+    owner, shift = np.repeat(np.arange(len(ids)), counts), counts.cumsum() - counts - starts
+    return torch.from_numpy(np.arange(len(owner)) - shift[owner]), torch.from_numpy(owner), torch.from_numpy(shift)

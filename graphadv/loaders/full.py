@@ -33,7 +33,7 @@ class FullBatch(Loader):
         graph = self.graph(*self._training_inputs()).coalesce(model.dtype, self.eps)
         if model.built_in:  # it reads only the sorted edges, so the rest is let go
             assert graph.coalesced is not None
-            x = graph.x.bfloat16() if settings.precision == "bf16" and isinstance(graph.x, Tensor) else graph.x
+            x = self.narrowed(graph.x)
             coalesced = graph.coalesced if isinstance(self.eps, Tensor) else graph.coalesced._replace(merge=None)
             graph = replace(
                 graph, x=x, edge_index=None, adjacency=CachedAdjacency(graph.adjacency, x), coalesced=coalesced
@@ -60,7 +60,7 @@ class FullBatch(Loader):
         renumbered = pick(self.position.int(), edge_index.flatten()).view(2, -1)
         return pick(self.x, order), renumbered, *on_edges
 
-    def steps(self, generator: torch.Generator) -> Iterator[Step]:
+    def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
         assert self.training is not None
         ids, clean, self.clean = self.labelled["train"], self.clean, None
         yield Step(self.training, self.position[ids].to(self.device), ids, clean=clean)

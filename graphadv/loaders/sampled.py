@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphadv.batch import GraphBatch
+from graphadv.batch import GraphBatch, Hops
 from graphadv.data.checks import check_inputs
 from graphadv.data.reading import fields_of
-from graphadv.edges import both_ways
 from graphadv.loaders.base import Loader, Step, pick, ranges
 from graphadv.loaders.full import visible_edges
+from graphadv.loaders.packed import Packed, SortedEdges, prefetched
 from graphadv.nn.base import Model
 from graphadv.training.footprint import evaluation_fits
-from graphadv_kernels import Adjacency, Graph
-from graphadv_kernels.graph.coalesce import coalesce
+from graphadv_kernels import Adjacency
+from graphadv_kernels.runtime.noise import noise_key
+from graphadv_kernels.sample import Block, Sampler
 
 
 class HostEvaluated(Loader):
@@ -65,60 +66,60 @@ class Neighbourhoods(HostEvaluated):
 
     Drawn edges are scaled up to stand for those left out. A node on the block's rim gets a loop as
     heavy as its true degree, so that every node has its true degree, in expectation.
+
+    A model that `trims` gives outputs for the seeds alone. Its consistency loss then needs unlabelled
+    seeds: as many as in the whole graph for each labelled one, but at most one.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        edge_index, weight, _ = self.edges(not self.settings.inductive)
-        graph, weight = (Graph(edge_index.cpu(), self.dataset.nodes), None if weight is None else weight.cpu())
-        if self.settings.undirected:
-            graph, weight, _ = both_ways(graph, weight, None)
-        self.unweighted = weight is None
-        self.base, _ = coalesce(graph, torch.ones(graph.num_edges) if weight is None else weight.float())
-        self.degree = Adjacency(self.base.graph, self.base.weight).scale("row", True, torch.float32).reciprocal()
-        self.degree.nan_to_num_(posinf=0)
-        self.local = torch.full((self.dataset.nodes,), -1)
+        dataset, settings = self.dataset, self.settings
+        edge_index, weight, attr = self.edges(not settings.inductive)
+        self.sorted = SortedEdges.of(self, edge_index, weight, None if self.model.built_in else attr)
+        degree = Adjacency(self.sorted.graph, self.sorted.weight).scale("row", True, self.sorted.weight.dtype)
+        self.degree = degree.reciprocal().nan_to_num_(posinf=0)
+        # Every pair, or the user's own perturbation, may join a seed to a node that a trimmed layer leaves out.
+        self.trims = self.model.trims and settings.candidates != "all" and not callable(settings.attack)
+        others = torch.ones(dataset.nodes, dtype=torch.bool)
+        others[self.training_rows] = False
+        if settings.inductive:
+            others[dataset.split["test"]] = False
+        self.others = others.nonzero()[:, 0]
         self.rows = None
         if self.x is not None and self.x.layout != torch.strided:
             self.x = self.x.to_sparse_coo().coalesce()
             self.rows = torch.searchsorted(self.x.indices()[0].cpu(), torch.arange(len(self.x) + 1))
 
-    def steps(self, generator: torch.Generator) -> Iterator[Step]:
-        for ids, weight in self.shards(generator):
-            nodes, *edges = self._block(ids)
-            graph = self.graph(self._features(nodes), *edges, as_given=True).coalesce(
-                self.model.dtype, self.settings.eps
-            )
-            assert graph.coalesced is not None
-            graph = replace(graph, coalesced=graph.coalesced._replace(unweighted=self.unweighted))
+    def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
+        shards, key = list(self.shards(generator)), int(torch.randint(2**31, (), generator=generator))
+        others = self.others[:0]
+        if unlabelled and self.trims and self.settings.objective != "flag":
+            others = self.others[torch.randperm(len(self.others), generator=generator)[: len(self.training_rows)]]
+        extra = others.tensor_split(self.ranks.size)[self.ranks.rank].tensor_split(len(shards))
+        sampler = Sampler(self.sorted.graph, self.sorted.weight, self.degree)
+
+        def pack(step: int) -> Packed:
+            seeds, noise = torch.cat([shards[step][0].cpu(), extra[step]]), noise_key(key, step, self.ranks.rank)
+            return self.pack(sampler.block(seeds, self.settings.layers, self.settings.fanout, noise))
+
+        for step, graph in prefetched(self, pack, range(len(shards))):
+            ids, weight = shards[step]
             yield Step(graph, torch.arange(len(ids), device=self.device), ids, weight)
 
-    def _block(self, seeds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (ptr, col, *_), local = self.base.graph.incoming, self.local
-        nodes, frontier, ends, weights = seeds, seeds, [], []
-        local[seeds] = torch.arange(len(seeds))
-        for _ in range(self.settings.layers):
-            degree = (ptr[frontier + 1] - ptr[frontier]).long()
-            drawn = degree.clamp(max=self.settings.fanout)
-            rank, owner = ranges(torch.zeros_like(drawn), drawn)
-            # Evenly spaced from a random start: each edge is equally likely, and none comes twice.
-            start = (torch.rand(len(frontier), dtype=torch.float64) * degree).long()
-            slot = ptr[frontier][owner] + (start[owner] + rank * degree[owner]) // drawn[owner]
-            source, target = col[slot].long(), local[frontier][owner]
-            frontier = source[local[source] < 0].unique()
-            local[frontier] = torch.arange(len(nodes), len(nodes) + len(frontier))
-            nodes = torch.cat([nodes, frontier])
-            ends.append(torch.stack([local[source], target]))
-            weights.append(self.base.weight[slot] * (degree / drawn)[owner])
-        ends.append(local[frontier].expand(2, -1))
-        weights.append(self.degree[frontier])
-        local[nodes] = -1
-        return nodes, torch.cat(ends, 1), torch.cat(weights)
+    def pack(self, block: Block) -> Packed:
+        attr, hops = pick(self.sorted.attr, block.slots), None
+        if attr is not None:  # the rim's loops get zeros
+            attr = torch.cat([attr, attr.new_zeros(block.graph.num_edges - len(attr), *attr.shape[1:])])
+        if self.trims:
+            hop = torch.repeat_interleave(torch.tensor([0, *block.nodes_within]).diff())
+            hops = Hops(block.nodes_within, block.edges_within, hop)
+        edges = replace(self.sorted, graph=block.graph, weight=block.weight, attr=attr, weighted=True, symmetric=False)
+        return Packed(self._features(block.nodes), edges, edges.coalesce(), hops=hops)
 
     def _features(self, nodes: Tensor) -> Tensor | None:
         if self.rows is None or self.x is None:
             return pick(self.x, nodes)
-        entries, row = ranges(self.rows[nodes], self.rows[nodes + 1] - self.rows[nodes])
+        entries, row, _ = ranges(self.rows, nodes)
         indices = torch.stack([row.to(self.x.device), pick(self.x.indices()[1], entries)])
         values, shape = pick(self.x.values(), entries), (len(nodes), self.x.shape[1])
         return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
@@ -127,7 +128,7 @@ class Neighbourhoods(HostEvaluated):
 class UsersLoader(HostEvaluated):
     """Each subgraph says which nodes it holds through `n_id`, as PyG's node loaders do."""
 
-    def steps(self, generator: torch.Generator) -> Iterator[Step]:
+    def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
         trains = torch.zeros(self.dataset.nodes, dtype=torch.bool).index_fill_(0, self.labelled["train"], True)
         for part in self.settings.loader:
             if getattr(part, "n_id", None) is None:

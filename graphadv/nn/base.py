@@ -36,6 +36,7 @@ class Model(nn.Module):
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {}  # its own rows of `graphadv.presets.PRESETS`
     built_in: ClassVar[bool] = False  # then the trainer may renumber the nodes, and pick the features' type and layout
+    trims: ClassVar[bool] = False  # whether it follows `GraphBatch.rows` and `View.trimmed` in a sampled block
     config: Any = None  # what rebuilds a built-in model
     edge_bytes: ClassVar[int] = 0  # that its layers hold for each edge in training
     layer_outputs: ClassVar[float] = 1.5  # tensors of its width that a layer keeps for the backward pass

@@ -17,8 +17,8 @@ class GATLayer(Layer):
         heads = 4 if width_out % 4 == 0 and width_out >= 32 else 1
         self.attend = nn.Parameter(torch.randn(2, heads, width_out // heads) * width_out**-0.5)
 
-    def encode(self, x: Features, backend: str) -> Any:
-        return linear(x, self.weight, None, backend), None
+    def encode(self, x: Features, backend: str, rows: int | None = None) -> Any:
+        return linear(x, self.weight, None, backend), None, rows
 
     def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
         x = x.unflatten(1, self.attend.shape[1:])

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphadv.batch import first_rows
 from graphadv.nn.features import Features, linear
 from graphadv.nn.stack import Layer, Stack
 from graphadv_kernels import Adjacency
@@ -16,8 +17,9 @@ class SAGELayer(Layer):
         super().__init__(width_in, width_out, hidden)
         self.root = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width_out, width_in)))
 
-    def encode(self, x: Features, backend: str) -> Any:
-        return super().encode(x, backend), linear(x, self.root, None, backend)
+    def encode(self, x: Features, backend: str, rows: int | None = None) -> Any:
+        own = linear(first_rows(x, rows) if isinstance(x, Tensor) else x, self.root, None, backend)
+        return super().encode(x, backend, rows), first_rows(own, rows)
 
     def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
         return adjacency.aggregate(x, "row")

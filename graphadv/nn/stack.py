@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphadv.batch import GraphBatch, View
+from graphadv.batch import GraphBatch, View, first_rows
 from graphadv.nn.builtin import BuiltIn, Config
 from graphadv.nn.features import Features, dropped, linear, one_hot
 from graphadv_kernels import Adjacency
@@ -23,21 +23,24 @@ class Layer(nn.Module):
         self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width_out, width_in)))
         self.bias = nn.Parameter(torch.zeros(width_out))
 
-    def encode(self, x: Features, backend: str) -> Any:
-        """What needs no graph. A layer that narrows by more than a fifth projects first."""
-        narrows = not isinstance(x, Tensor) or self.weight.shape[0] < 0.8 * self.weight.shape[1]
-        return (linear(x, self.weight, None, backend), None) if narrows else (x, self.weight)
+    def encode(self, x: Features, backend: str, rows: int | None = None) -> Any:
+        """What needs no graph, for outputs on the first `rows`. It projects first if that saves a fifth."""
+        needed = 1 if rows is None else rows / x.shape[0]
+        narrows = not isinstance(x, Tensor) or self.weight.shape[0] < 0.8 * needed * self.weight.shape[1]
+        return (linear(x, self.weight, None, backend), None, rows) if narrows else (x, self.weight, rows)
 
     def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
         return x
 
     def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
-        x, weight = encoded
-        return dense(self.aggregate(x, adjacency), weight, self.bias, relu, dropout, adjacency.graph.backend)
+        x, weight, rows = encoded
+        x = first_rows(self.aggregate(x, adjacency), rows)
+        return dense(x, weight, self.bias, relu, dropout, adjacency.graph.backend)
 
 
 class Stack(BuiltIn):
     layer: type[Layer] = Layer
+    trims = True
 
     def __init__(self, config: Config, backend: str = "auto") -> None:
         super().__init__(config, backend)
@@ -60,14 +63,15 @@ class Stack(BuiltIn):
         backend = graph.adjacency.graph.backend
         if self.training and self.config.input_dropout:
             x = dropped(x, self.config.dropout, backend)
-        return self.layers[0].encode(x, backend)
+        return self.layers[0].encode(x, backend, graph.rows(len(self.layers) - 1))
 
     def node_outputs(self, view: View) -> Tensor:
-        encoded, adjacency, backend = view.encoded, view.adjacency, view.adjacency.graph.backend
+        encoded, backend = view.encoded, view.adjacency.graph.backend
         bonds = self._edge_summary(view) if self.bonds else None
         for index, (layer, norm) in enumerate(zip_longest(self.layers, self.norms)):
-            encoded = layer.encode(encoded, backend) if index else encoded
-            relu = index < self.activated
+            later = len(self.layers) - 1 - index
+            encoded = layer.encode(encoded, backend, view.graph.rows(later)) if index else encoded
+            adjacency, relu = view.trimmed(later), index < self.activated
             dropout = self.config.dropout if relu and self.training else 0.0
             if norm is None and bonds is None:
                 encoded = layer(encoded, adjacency, relu, dropout)

@@ -1,12 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch_geometric.loader import RandomNodeLoader
 
+from graphadv.adversary.inner import maximise, perturbed
+from graphadv.batch import View
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
 from graphadv.train import prepare
+from graphadv_kernels import Adjacency
 from tests.helpers import assert_close, changed, train
 
 DATA = planted_graph(600, features=7, classes=3, signal=0.6, skew=1.0)
@@ -20,16 +25,67 @@ def test_a_block_with_every_neighbour_gives_the_exact_output(model):
     assert_close(run.model.predict(batch.graph).output[batch.rows], exact, torch.float32)
 
 
-def test_sampled_sums_are_unbiased():
-    loader = prepare(DATA, None, Settings(model="gcn", layers=1, batch_size=5, fanout=3, device="cpu")).loader
-    hub, totals = DATA.edge_index[1].bincount().argmax()[None], torch.zeros(600)
-    for _ in range(2000):
-        nodes, (source, target), weight = loader._block(hub)
-        assert (target == 0).sum() == 3
-        totals.index_add_(0, nodes[source[target == 0]], weight[target == 0] / 2000)
-    expected = DATA.edge_index[0, DATA.edge_index[1] == hub].bincount(minlength=600)
-    assert torch.equal(totals > 0, expected > 0)
-    assert (totals / expected)[expected > 0].sub(1).abs().mean() < 0.15
+@pytest.mark.parametrize("model", ["gcn", "sage", "gin", "gat", "mlp"])
+@pytest.mark.parametrize("attack", ["sign", "gumbel"])
+def test_trimming_changes_neither_the_seeds_outputs_nor_any_gradient(model, attack):
+    run = prepare(DATA, None, Settings(model=model, hidden=7, layers=3, batch_size=5, fanout=3, device="cpu"))
+    graph = next(run.loader.steps(torch.Generator())).graph
+    settings = replace(run.settings, attack=attack, candidates=2.0)
+    edges = perturbed(graph.view(), maximise(run.model, graph.view(), torch.sum, settings, 1)).adjacency
+    assert edges.graph.num_edges > graph.adjacency.graph.num_edges
+
+    def results(graph):
+        weight = edges.weight.detach().requires_grad_()
+        out = run.model.eval().run(View(graph, Adjacency(edges.graph, weight)))[:10]
+        return out, *torch.autograd.grad(out.square().sum(), [weight, *run.model.parameters()], materialize_grads=True)
+
+    assert len(run.model.predict(graph).output) == graph.hops.nodes[0] < len(graph.x)
+    for trimmed, whole in zip(results(graph), results(replace(graph, hops=None)), strict=True):
+        assert_close(trimmed, whole, torch.float32)
+
+
+@pytest.mark.parametrize("inductive", [False, True])
+def test_unlabelled_seeds_join_only_for_the_consistency_loss(inductive):
+    data = changed(DATA, x=torch.arange(600.0)[:, None] + 1, train_mask=DATA.train_mask & (torch.arange(600) < 200))
+    loader = prepare(data, None, Settings(model="gcn", batch_size=8, inductive=inductive, device="cpu")).loader
+
+    def extra(unlabelled):
+        steps = loader.steps(torch.Generator(), unlabelled)
+        return torch.cat([s.graph.x[len(s.ids) : s.graph.hops.nodes[0], 0] for s in steps]).long() - 1
+
+    seeds = extra(True)
+    assert len(seeds.unique()) == len(seeds) == data.train_mask.sum()
+    assert not data.train_mask[seeds].any()
+    assert data.test_mask[seeds].any() != inductive
+    assert len(extra(False)) == 0
+
+
+class WithEdgeFeatures(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = pyg.GINEConv(torch.nn.Linear(7, 3), edge_dim=2)
+
+    def forward(self, x, edge_index, edge_attr):
+        return self.conv(x, edge_index, edge_attr)
+
+
+@pytest.mark.parametrize("repeats", [0, 500])
+def test_a_users_model_gets_edge_attr_in_blocks(repeats):
+    edge_index = torch.cat([DATA.edge_index, DATA.edge_index[:, :repeats]], 1)
+    data = changed(DATA, edge_index=edge_index, edge_attr=torch.randn(edge_index.shape[1], 2))
+    model = WithEdgeFeatures()
+    run = prepare(data, None, Settings(model=model, layers=1, batch_size=50, fanout=600, lam=0, device="cpu"))
+    batch = next(run.loader.steps(torch.Generator()))
+    exact = model(data.x, data.edge_index, data.edge_attr)[batch.ids]
+    assert_close(run.model.predict(batch.graph).output[batch.rows], exact, torch.float32)
+
+
+def test_packing_ahead_in_a_thread_changes_nothing(monkeypatch):
+    def history(cores):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+        return train(DATA, model="sage", batch_size=16, fanout=3).history
+
+    assert history(1) == history(4096)
 
 
 @pytest.mark.parametrize("model", ["auto", pyg.GraphSAGE(7, 7, 2, 3)], ids=lambda model: str(model)[:4])

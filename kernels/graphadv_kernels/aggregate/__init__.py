@@ -118,7 +118,7 @@ class Adjacency:
         key = None if isinstance(self_loops, Tensor) or needs_reference() else (norm, float(self_loops), dtype, mode)
         if key in self._scales:
             return self._scales[key]
-        degree, loops = self._degree(dtype), self.loops(self_loops, dtype)
+        degree, loops = self.in_degree(dtype), self.loops(self_loops, dtype)
         if loops is not None:
             if loops.dim() != degree.dim():
                 degree, loops = (t if t.dim() == 2 else t[:, None] for t in (degree, loops))
@@ -129,7 +129,7 @@ class Adjacency:
             self._scales[key] = scale
         return scale
 
-    def _degree(self, dtype: torch.dtype) -> Tensor:
+    def in_degree(self, dtype: torch.dtype) -> Tensor:
         incoming, backend = self.graph.incoming, self.graph.backend
         if self.degree is not None:
             return self.degree.to(dtype)

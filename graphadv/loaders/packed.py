@@ -1,0 +1,99 @@
+"""Mini-batches are cut on the host from edges that were sorted once, so no step waits for a device's sizes."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from graphadv.batch import CleanEdges, GraphBatch, Hops
+from graphadv.edges import both_ways
+from graphadv.loaders.base import Loader, pick
+from graphadv_kernels import Adjacency, Graph
+from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
+from graphadv_kernels.runtime.backends import sum_dtype
+from graphadv_kernels.runtime.memory import moved
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class SortedEdges:
+    """Edges on the host, sorted by target, with their values in that order."""
+
+    graph: Graph
+    weight: Tensor
+    attr: Tensor | None
+    eps: Any
+    weighted: bool  # whether the model is given `weight`
+    unweighted: bool  # whether the caller's weights are all 1
+    symmetric: bool
+    coalesced: bool  # if not, each batch is coalesced on its own
+
+    @classmethod
+    def of(cls, loader: Loader, edge_index: Tensor, weight: Tensor | None, attr: Tensor | None) -> "SortedEdges":
+        """Repeated edges are merged now, unless the model or the adversary can tell them apart."""
+        weight, attr, eps = (t.cpu() if isinstance(t, Tensor) else t for t in (weight, attr, loader.settings.eps))
+        graph, built_in = Graph(edge_index.cpu(), loader.dataset.nodes), loader.model.built_in
+        if loader.settings.undirected:
+            graph, weight, attr = both_ways(graph, weight, attr)
+        weighted, unweighted = weight is not None, weight is None or bool((weight == 1).all())
+        weight = (torch.ones(graph.num_edges) if weight is None else weight.detach()).to(sum_dtype(loader.model.dtype))
+        base, merge = coalesce(graph, weight)
+        coalesced = merge.runs is None or (built_in and attr is None and not isinstance(eps, Tensor))
+        if not coalesced:
+            graph, weight = Graph(graph.edge_index()[:, merge.order], graph.num_targets), pick(weight, merge.order)
+        edges = base[:2] if coalesced else (graph, weight)
+        values = pick(attr, merge.order), pick(eps, merge.order)
+        return cls(*edges, *values, weighted, unweighted, base.symmetric, coalesced)
+
+    def coalesce(self) -> CleanEdges:
+        if not self.coalesced:
+            return CleanEdges(*coalesce(self.graph, self.weight), self.unweighted, self.eps)
+        same = Merge(torch.arange(self.graph.num_edges, dtype=torch.int32), None, "cpu")
+        return CleanEdges(CoalescedGraph(self.graph, self.weight, self.symmetric), same, self.unweighted, self.eps)
+
+
+class Packed(NamedTuple):
+    """A mini-batch on the host. All that is left to do is to move it."""
+
+    x: Tensor | None
+    edges: SortedEdges
+    coalesced: CleanEdges
+    batch: Tensor | None = None
+    graphs: int | None = None
+    hops: Hops | None = None
+
+    def deliver(self, loader: Loader) -> GraphBatch:
+        (base, merge, unweighted, eps), edges = self.coalesced, self.edges
+        device, backend, hops = loader.device, loader.model.backend, self.hops
+        assert merge is not None
+        base, eps = base.to(device, backend), moved(eps, device) if isinstance(eps, Tensor) else eps
+        given = base[:2] if edges.coalesced else (edges.graph.to(device, backend), moved(edges.weight, device))
+        x, attr, batch = (moved(t, device) for t in (self.x, edges.attr, self.batch))
+        graph = loader.model.graph(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
+        return replace(
+            graph, x=loader.narrowed(graph.x), adjacency=Adjacency(base.graph, base.weight), graphs=self.graphs,
+            coalesced=CleanEdges(base, merge.to(device, backend), unweighted, eps),
+            hops=hops and replace(hops, hop=moved(hops.hop, device)),
+        )  # fmt: skip
+
+
+def prefetched(loader: Loader, pack: Callable[[T], Packed], items: Iterable[T]) -> Iterator[tuple[T, GraphBatch]]:
+    """Each item with its batch. A thread packs the next while this one is in use, unless torch takes every core.
+
+    `pack` must not draw from torch's global generator.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if loader.device.type == "cpu" and torch.get_num_threads() >= cores:
+        yield from ((item, pack(item).deliver(loader)) for item in items)
+        return
+    with ThreadPoolExecutor(1, "graphadv loader") as pool:
+        queue = ((item, pool.submit(pack, item)) for item in items)
+        following = next(queue, None)
+        while following is not None:
+            (item, packing), following = following, next(queue, None)
+            yield item, packing.result().deliver(loader)
