@@ -76,16 +76,18 @@ def traits(dataset: Dataset, given: Settings) -> set[str]:
     return {name for name, value in holds.items() if value}
 
 
+def _applied(presets: dict[str, dict[str, Any]], found: set[str]) -> dict[str, Any]:
+    return {k: v for when, row in presets.items() if set(when.split(", ")) <= found for k, v in row.items()}
+
+
+def with_model(given: Settings, dataset: Dataset) -> Settings:
+    return replace(given, model=_applied(PRESETS, traits(dataset, given))["model"]) if given.model == "auto" else given
+
+
 def resolve(given: Settings, dataset: Dataset, ranks: Ranks) -> Settings:
     """The settings with no None or "auto" left that the data decides, checked against the data."""
-    found = traits(dataset, given)
-
-    def applied(presets: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        return {k: v for when, row in presets.items() if set(when.split(", ")) <= found for k, v in row.items()}
-
-    defaults = applied(PRESETS)
-    given = replace(given, model=defaults["model"]) if given.model == "auto" else given
-    defaults |= applied(given.model_type.presets)
+    given, found = with_model(given, dataset), traits(dataset, given)
+    defaults = _applied(PRESETS, found) | _applied(given.model_type.presets, found)
     for entry in fields(given):
         if (user := entry.metadata["only"]) and entry.name not in defaults:
             if getattr(given, entry.name):

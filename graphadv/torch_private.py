@@ -1,10 +1,13 @@
 """The few private parts of torch that the trainer uses."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 
 @contextmanager
@@ -39,6 +42,12 @@ def statistics_kept(model: nn.Module) -> Iterator[bool]:
     finally:
         for norm in norms:
             norm.track_running_stats = True
+
+
+def twin(module: nn.Module, own_parameters: bool) -> Any:
+    """A copy that shares the module's tensors, or all but its parameters."""
+    held = (leaf for part in module.modules() for leaf in tree_leaves(vars(part)) if isinstance(leaf, torch.Tensor))
+    return copy.deepcopy(module, {id(t): t for t in held if not (own_parameters and isinstance(t, nn.Parameter))})
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

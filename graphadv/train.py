@@ -13,14 +13,15 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from graphadv.data.dataset import Dataset
+from graphadv.data.edge_data import for_model
 from graphadv.data.reading import read
 from graphadv.loaders.base import Step
 from graphadv.loaders.choice import make_loader
-from graphadv.presets import resolve
+from graphadv.presets import resolve, with_model
 from graphadv.registry import OBJECTIVES, part
 from graphadv.settings import Settings
 from graphadv.storage.checkpoint import Checkpoint
-from graphadv.storage.result import Result
+from graphadv.storage.result import Result, record_of
 from graphadv.training import ranks
 from graphadv.training.average import Average
 from graphadv.training.devices import choose_device, own_random_state, seed_torch
@@ -48,6 +49,8 @@ def prepare(data: Any, split: Any, given: Settings) -> "Trainer":
     """Check everything and set the run up. Nothing is trained yet."""
     given = replace(given, device=choose_device(given.device))
     world, dataset = ranks.join(given.device), read(data, split, given)
+    if dataset.edge_attr is not None:
+        dataset = for_model(dataset, with_model(given, dataset).model_type.reads_edge_attr(dataset, given.model))
     checkpoint = Checkpoint(given, dataset, world)
     return Trainer(dataset, resolve(checkpoint.settings, dataset, world), world, checkpoint)
 
@@ -150,8 +153,9 @@ class Trainer:
                 stacklevel=4,
             )
         self.objective.finish(self.scorer)
-        used, split = self.settings.describe(), self.loader.dataset.split
-        return Result(self.model, self.scorer.final(), used["metric"], kept, self.history, used, interrupted, split)
+        used = self.settings.describe()
+        self.model.record = record_of(self.loader.dataset, used)
+        return Result(self.model, self.scorer.final(), used["metric"], kept, self.history, used, interrupted)
 
 
 _own = list(inspect.signature(train_fast).parameters.values())[:-1]

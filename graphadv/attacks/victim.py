@@ -9,7 +9,10 @@ from torch import Tensor
 
 from graphadv.attacks.pairs import Edges, Pairs
 from graphadv.data.dataset import Dataset
+from graphadv.nn import probes
 from graphadv.nn.base import Model
+from graphadv.nn.wrapper import Wrapper
+from graphadv.torch_private import frozen
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.runtime.backends import widened
 
@@ -28,9 +31,17 @@ class Victim:
         self.y, self.scored = dataset.y.to(device), scored.to(device)
         given = model.features(dataset, False), dataset.edge_index, dataset.edge_weight, dataset.edge_attr
         graph = model.graph(*(None if t is None else t.to(device) for t in given))
-        self.view, adjacency = model.encoded(graph.view()), graph.adjacency  # what needs no edges is computed once
+        if not model.built_in:
+            probes.check_output(model, graph, None if model.probe else dataset.task, wider=True)
+        with frozen(model):  # what needs no edges is computed once
+            self.view, adjacency = model.encoded(graph.view()), graph.adjacency
         self.edges = Edges(adjacency.graph.edge_index(), adjacency.weight, None if model.built_in else graph.edge_attr)
         self.pairs = Pairs(self.edges, dataset.nodes, new_weight)
+        if not model.built_in and probes.has_own_graph(model, graph.x, *self.edges):
+            raise ValueError(
+                "model holds a graph of its own, or something cached from one, so attacks would not reach it; "
+                "let forward compute everything from the edge_index that it is given"
+            )
 
     @property
     def classes(self) -> Tensor:
@@ -65,12 +76,23 @@ class Victim:
 
     @cached_property
     def has_edge_gradient(self) -> bool:
-        """False for an MLP. An error if the model uses edges in a way that hides them from attack."""
-        edges = self.edges
+        """False for an MLP. An error if the model uses edges in a way that hides them, or some uses, from attack."""
+        model, edges, x = self.model, self.edges, self.view.graph.x
+        if isinstance(model, Wrapper):
+            model.find_route(self.view.graph)
         with torch.enable_grad():
-            weight = torch.ones_like(edges.edge_index[0], dtype=self.model.dtype).requires_grad_()
-            if (out := self.output(edges._replace(edge_weight=weight))).requires_grad:
-                return True
-        if not torch.equal(out, self.output(edges.at(self.scored[:0]))):
-            raise ValueError("no gradient reaches the edges through model; attack it with 'lure', 'dice' or 'random'")
-        return False
+            weight = torch.ones_like(edges.edge_index[0], dtype=model.dtype).requires_grad_()
+            out = self.output(edges._replace(edge_weight=weight))
+        if not out.requires_grad and torch.equal(out, self.output(edges.at(self.scored[:0]))):
+            return False
+        if not out.requires_grad:
+            cause = "no gradient reaches the edges through model"
+        elif model.built_in:
+            return True
+        elif not probes.zero_is_absent(model, x, edges.edge_index, edges.edge_attr):
+            cause = "some layer of model ignores the edges' weights or counts an edge of weight 0"
+        elif not probes.gradient_is_whole(model, x, *edges):
+            cause = "the gradient reaches the edges through only some layers of model"
+        else:
+            return True
+        raise ValueError(f"{cause}, so it would look robust to PRBCD; attack it with 'lure', 'dice' or 'random'")

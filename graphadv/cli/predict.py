@@ -27,7 +27,7 @@ def run(options: Namespace) -> None:
     assert isinstance(result.model, BuiltIn)
     out = _outputs(result.model, data)
     columns: dict[str, Any] = {"id": range(len(out)) if tables is None else tables.ids}
-    classes = None if tables is None else tables.vocabulary.classes
+    classes = result.classes if tables is None else tables.vocabulary.classes
     task = result.settings["task"]
     if task == "multiclass" or (task == "binary" and classes):
         probabilities = (out if out.shape[1] > 1 else torch.cat([0 * out, out], 1)).softmax(1)
@@ -61,7 +61,7 @@ def _outputs(model: BuiltIn, data: Any) -> Tensor:
         kind = "many graphs" if model.config.graph_level else "the nodes of one graph"
         raise ValueError(f"the model predicts for {kind}, which this data is not")
     if dataset.node_ptr is None:
-        return model(dataset.x, dataset.edge_index, dataset.edge_weight)
+        return model(dataset.x, dataset.edge_index, dataset.edge_weight, edge_attr=dataset.edge_attr)
     batches = (collate(dataset, ids) for ids in torch.arange(len(dataset.node_ptr) - 1).split(512))
     return torch.cat([model.output(model.run(model.graph(*inputs).view())) for inputs in batches])
 

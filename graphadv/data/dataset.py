@@ -27,6 +27,9 @@ class Dataset:
     split: dict[str, Tensor]
     node_ptr: Tensor | None = None  # for many graphs: where each one's nodes and edges start
     edge_ptr: Tensor | None = None
+    attr_is_weight: bool = False  # whether the weights came as `edge_attr`
+    classes: list[int] | None = None  # the label that each output stands for
+    fingerprints: tuple[str, str] = ("", "")  # of the labels and of the data's own masks, to know the data again
 
     @property
     def graph_level(self) -> bool:
@@ -45,9 +48,14 @@ class Dataset:
         """The features in the layout that is faster to multiply."""
         return None if self.x is None else self.x.to_sparse_coo() if self.sparse else self.x.to_dense()
 
+    @cached_property
+    def has_label(self) -> Tensor:
+        assert self.task is not None and self.y is not None
+        return self.task.labelled(self.y).cpu()
+
     def labelled(self, part: str) -> Tensor:
         ids = self.split[part]
-        return ids[:0] if self.task is None or self.y is None else ids[self.task.labelled(self.y).cpu()[ids]]
+        return ids[:0] if self.task is None else ids[self.has_label[ids]]
 
 
 def is_sparse(x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """From whatever form the user's data has to a checked `Dataset`."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from graphadv.data.checks import check_inputs
-from graphadv.data.dataset import Dataset
-from graphadv.data.labels import read_labels
-from graphadv.data.split import PARTS, read_split
+from graphadv.data.dataset import Dataset, digest
+from graphadv.data.edge_data import named_weights, plain_weights
+from graphadv.data.labels import check_varied, read_labels
+from graphadv.data.samplers import loaded_ids
+from graphadv.data.split import MASKS, PARTS, drawn_split, named_split
 from graphadv.edges import sparse_edges
 from graphadv.settings import Settings
 
 _OGB_METRICS = {"acc": "accuracy", "rocauc": "rocauc", "ap": "ap", "rmse": "rmse", "mae": "mae"}
 
 
-def read(data: Any, split: Any, settings: Settings, training: bool = True) -> Dataset:
-    """`data` is a PyG Data, a PyG or OGB data set, loaders of graphs, or a DeepRobust data set."""
+def read(data: Any, split: Any, settings: Settings, training: bool = True, classes: list[int] | None = None) -> Dataset:
+    """`data` is a PyG Data, a PyG or OGB data set, loaders of graphs, or a DeepRobust data set.
+
+    A split is only drawn for `training`. `classes` are those of a trained model.
+    """
     metric = settings.metric or _OGB_METRICS.get(getattr(data, "eval_metric", ""))
     kind = settings.task or _ogb_kind(data)
     if split is None and hasattr(data, "get_idx_split"):
@@ -28,15 +33,27 @@ def read(data: Any, split: Any, settings: Settings, training: bool = True) -> Da
     if hasattr(data, "idx_train") and split is None:
         split = dict(zip(PARTS, (data.idx_train, data.idx_val, data.idx_test), strict=True))
     data, split = _unpack(data, split)
-    inputs = _unlabelled(data)
-    y, rows = inputs.y, len(inputs.split["train"])
-    if y is None and settings.loss == "contrastive":
-        return inputs
-    task, y = read_labels(y, rows, kind, metric)
-    split = read_split(split, data, task.labelled(y).cpu(), settings.fold, settings.seed)
-    dataset = replace(inputs, task=task, y=y, split=split)
-    if training and not len(dataset.labelled("train")):
-        raise ValueError("train_mask, or split['train'], selects no labelled row")
+    dataset = _unlabelled(data)
+    if dataset.y is None and not settings.supervised:
+        return dataset
+    everything = dataset.split["train"]
+    split = named_split(split, data, len(everything), settings.fold)
+    train = split["train"] if split and len(split["train"]) else None
+    task, y, classes = labels = read_labels(dataset.y, len(everything), kind, metric, train, classes)
+    fingerprints = digest(y), digest(*(tensor(getattr(data, name, None)) for name in MASKS))
+    dataset = replace(dataset, task=task, y=y, split=split, classes=classes, fingerprints=fingerprints)
+    check_varied(labels, everything, "y")
+    for part, ids in split.items():
+        if missing := len(ids) - len(dataset.labelled(part)):
+            warnings.warn(f"{missing} of the {len(ids)} {part} rows have no label in y, and are left out", stacklevel=2)
+    if training and not split:
+        dataset = replace(dataset, split=drawn_split(dataset.has_label, settings.seed))
+        warnings.warn(
+            f"the data has no split, so 60% / 20% / 20% of its labels were drawn with seed={settings.seed}",
+            stacklevel=2,
+        )
+    if training:
+        check_varied(labels, dataset.split["train"], "train_mask, or split['train'],")
     return dataset
 
 
@@ -46,7 +63,7 @@ def read_inputs(data: Any) -> Dataset:
 
 
 def _unlabelled(data: Any) -> Dataset:
-    fields = _joined(data) if isinstance(data, list) else fields_of(data)
+    fields = _joined(data) if isinstance(data, list) else fields_of(data, report=True)
     check_inputs(fields["x"], fields["edge_weight"], fields["edge_attr"])
     ids = torch.arange(len(data) if isinstance(data, list) else fields["nodes"])
     return Dataset(**fields, task=None, split=dict(zip(PARTS, (ids, ids[:0], ids[:0]), strict=True)))
@@ -63,9 +80,13 @@ def _unpack(data: Any, split: Any) -> tuple[Any, Any]:
         if split is not None:
             raise ValueError("split cannot be given together with a data set or loader for each part")
         graphs: list[Any] = []
-        split = {}
+        split, owners = {}, dict[tuple[int, int], str]()
         for part, member in data.items():
-            member = _graphs(member)
+            source, ids = _source(member)
+            for index in ids:
+                if (owner := owners.setdefault((id(source), index), part)) != part:
+                    raise ValueError(f"{owner} and {part} overlap, as in graph {index}; see the loaders' samplers")
+            member = _graphs(source, ids)
             split[part] = torch.arange(len(graphs), len(graphs) + len(member))
             graphs += member
         return graphs, split
@@ -75,15 +96,20 @@ def _unpack(data: Any, split: Any) -> tuple[Any, Any]:
         return data.to_data_list(), split
     if hasattr(data, "to_namedtuple") or hasattr(data, "adj"):
         return data, split
-    graphs = _graphs(data)
+    graphs = _graphs(*_source(data))
     return graphs[0] if len(graphs) == 1 else graphs, split
 
 
-def _graphs(data: Any) -> list[Any]:
+def _source(data: Any) -> tuple[Any, Sequence[int]]:
+    """A data set, and which of its graphs are meant."""
     dataset = data.dataset if isinstance(data, torch.utils.data.DataLoader) else data
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or isinstance(dataset, str | Mapping):
         raise ValueError(f"data must be a PyG Data, data set or loaders, not {type(data).__name__}")
-    graphs = [_as_graph(dataset[index]) for index in range(len(dataset))]
+    return dataset, range(len(dataset)) if dataset is data else loaded_ids(data)
+
+
+def _graphs(dataset: Any, ids: Sequence[int]) -> list[Any]:
+    graphs = [_as_graph(dataset[index]) for index in ids]
     if not graphs:
         raise ValueError("data holds no graph")
     return graphs
@@ -126,7 +152,7 @@ def edges_of(matrix: Any, transposed: bool = False) -> tuple[Tensor, Tensor | No
     return edge_index if transposed else edge_index.flip(0), None if (weight == 1).all() else weight
 
 
-def fields_of(graph: Any, many: bool = False) -> dict[str, Any]:
+def fields_of(graph: Any, many: bool = False, report: bool = False) -> dict[str, Any]:
     def get(*names: str) -> Any:
         return next((tensor(v) for name in names if (v := getattr(graph, name, None)) is not None), None)
 
@@ -141,11 +167,10 @@ def fields_of(graph: Any, many: bool = False) -> dict[str, Any]:
             raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
     if edge_index.dim() != 2 or len(edge_index) != 2:
         raise ValueError(f"edge_index must have shape (2, edges), not {tuple(edge_index.shape)}")
-    if weight is None and not many and attr is not None and attr.is_floating_point() and attr.shape[1:] in ((), (1,)):
-        weight, attr = attr, None  # PyG's other place for weights
-    if weight is not None:
-        weight = weight[:, 0] if weight.shape[1:] == (1,) else weight
-        weight = weight if weight.is_floating_point() else weight.float()
+    if edge_index.shape[1] > many:  # a graph of a data set may have a weight of its own, and a single edge
+        named = named_weights(graph, edge_index.shape[1], report)
+        weight = tensor(named) if weight is None else weight
+    weight = plain_weights(weight)
     for name, value in (("edge_weight", weight), ("edge_attr", attr)):
         if value is not None and value.shape[:1] != edge_index.shape[1:]:
             raise ValueError(f"{name} has shape {tuple(value.shape)}, but there are {edge_index.shape[1]} edges")
@@ -164,7 +189,7 @@ def fields_of(graph: Any, many: bool = False) -> dict[str, Any]:
 
 def _joined(graphs: list[Any]) -> dict[str, Any]:
     """The graphs end to end. Each keeps its own node ids."""
-    each = [fields_of(graph, many=True) for graph in graphs]
+    each = [fields_of(graph, many=True, report=graph is graphs[0]) for graph in graphs]
     sizes = torch.tensor([[0, 0]] + [[fields["nodes"], fields["edge_index"].shape[1]] for fields in each])
     if (sizes[1:, 0] == 0).any():
         raise ValueError(f"graph {int(sizes[1:, 0].argmin())} has no nodes")

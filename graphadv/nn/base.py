@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from graphadv.batch import GraphBatch, View
+from graphadv.data.checks import check_inputs
 from graphadv.data.dataset import Dataset
+from graphadv.data.edge_data import as_weights, plain_weights
+from graphadv.data.reading import tensor
 from graphadv.edges import both_ways, sparse_edges
 from graphadv.settings import Settings
 from graphadv.tasks.base import Loss
 from graphadv.torch_private import frozen
 from graphadv_kernels import Adjacency, Graph
+from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
 from graphadv_kernels.runtime.memory import empty
 
 if TYPE_CHECKING:
@@ -38,6 +42,7 @@ class Model(nn.Module):
     built_in: ClassVar[bool] = False  # then the trainer may renumber the nodes, and pick the features' type and layout
     trims: ClassVar[bool] = False  # whether it follows `GraphBatch.rows` and `View.trimmed` in a sampled block
     config: Any = None  # what rebuilds a built-in model
+    record: Any = None  # what it was trained on: the split, the classes, the task and the metric
     edge_bytes: ClassVar[int] = 0  # that its layers hold for each edge in training
     layer_outputs: ClassVar[float] = 1.5  # tensors of its width that a layer keeps for the backward pass
 
@@ -50,8 +55,24 @@ class Model(nn.Module):
         self, x: Tensor | None, edge_index: Tensor | Graph, edge_weight: Tensor | None = None, *,
         edge_attr: Tensor | None = None, batch: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        """Logits, or values for regression: a row for each node, or for each graph of `batch`."""
-        return self.output(self.run(self.graph(x, edge_index, edge_weight, edge_attr, batch).view()))
+        """Logits, or values for regression: a row for each node, or for each graph of `batch`.
+
+        The inputs may be on any device, and the answer is on that of the first.
+        """
+        given: list[Any] = [x, edge_index, edge_weight, edge_attr, batch]
+        if needs_reference(*given) or is_traced(*given):  # there are no values to check
+            return self.output(self.run(self.graph(x, edge_index, edge_weight, edge_attr, batch).view()))
+        device = next(self.parameters(), edge_index).device
+        given = [t if isinstance(t, Tensor) else tensor(t) for t in given]
+        home = next((t.device for t in given if isinstance(t, Tensor)), device)
+        x, edge_index, weight, attr, batch = (t.to(device) if isinstance(t, Tensor) else t for t in given)
+        if weight is None and self.attr_is_weight and (weight := as_weights(attr)) is not None:
+            attr = None
+        if isinstance(edge_index, Tensor) and edge_index.layout != torch.strided:
+            edge_index, weight = sparse_edges(edge_index)
+        weight = plain_weights(weight)
+        check_inputs(x, weight, attr)
+        return self.output(self.run(self.graph(x, edge_index, weight, attr, batch).view())).to(home)
 
     def graph(
         self, x: Any, edge_index: Any, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None,
@@ -96,6 +117,15 @@ class Model(nn.Module):
         return next((p.dtype for p in self.parameters()), torch.float32)
 
     # What a model may override.
+
+    @property
+    def attr_is_weight(self) -> bool:
+        """Whether one column of `edge_attr` stands for weights."""
+        return bool(self.record and self.record["attr_is_weight"])
+
+    def description(self) -> dict[str, str]:
+        """What tells it from other models with the same settings and the same shapes."""
+        return {}
 
     def read(self, x: Any, edge_index: Any, batch: Tensor | None) -> Any:
         """The caller's features, in the form that `embed` takes."""
@@ -144,6 +174,11 @@ class Model(nn.Module):
     def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> "Model":
         """An untrained model. `config` has what a checkpoint fixes."""
         raise NotImplementedError
+
+    @classmethod
+    def reads_edge_attr(cls, dataset: Dataset, module: Any) -> bool:
+        """`module` is the user's own, if there is one."""
+        return False
 
     @classmethod
     def check(cls, dataset: Dataset, settings: Settings) -> None:

@@ -64,7 +64,7 @@ class BuiltIn(Model):
     @classmethod
     def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> Model:
         graphs, x, outputs = dataset.graph_level, dataset.x, 0 if dataset.task is None else dataset.task.outputs
-        attr = dataset.edge_attr if graphs and cls.reads_edge_attr() and dataset.edge_index.numel() else None
+        attr = dataset.edge_attr if cls.reads_edge_attr(dataset, None) and dataset.edge_index.numel() else None
         bonds = _categories("edge_attr", attr)
         shared = {name: getattr(settings, name) for name in cls.config_type.__match_args__ if hasattr(settings, name)}
         found = {
@@ -80,9 +80,9 @@ class BuiltIn(Model):
         }
         return cls(cls.config_type(**shared | found | config), settings.backend).to(settings.device, dataset.dtype)
 
-    @classmethod
-    def reads_edge_attr(cls) -> bool:
-        return False
+    @property
+    def attr_is_weight(self) -> bool:
+        return not self.config.graph_level
 
     @classmethod
     def check(cls, dataset: Dataset, settings: Settings) -> None:

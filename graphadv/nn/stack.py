@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from graphadv.batch import GraphBatch, View, first_rows
+from graphadv.data.dataset import Dataset
 from graphadv.nn.builtin import BuiltIn, Config
 from graphadv.nn.features import Features, dropped, linear, one_hot
 from graphadv_kernels import Adjacency
@@ -56,8 +57,8 @@ class Stack(BuiltIn):
         )
 
     @classmethod
-    def reads_edge_attr(cls) -> bool:
-        return cls.layer is not Layer
+    def reads_edge_attr(cls, dataset: Dataset, module: Any) -> bool:
+        return dataset.graph_level and cls.layer is not Layer
 
     def encode(self, x: Features, graph: GraphBatch) -> Any:
         backend = graph.adjacency.graph.backend

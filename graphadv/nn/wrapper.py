@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from graphadv.adversary.inner import maximise
 from graphadv.batch import GraphBatch, View
 from graphadv.data.dataset import Dataset
+from graphadv.data.edge_data import as_weights
 from graphadv.handover import Handover
-from graphadv.loaders.base import Loader
+from graphadv.loaders.base import Loader, pick
+from graphadv.nn import probes
 from graphadv.nn.base import Model
 from graphadv.settings import Settings
 from graphadv.swap import take_over
@@ -33,9 +35,11 @@ class Wrapper(Model):
 
     layer_outputs = 4
 
-    def __init__(self, module: nn.Module, undirected: bool = False, backend: str = "auto") -> None:
+    def __init__(
+        self, module: nn.Module, undirected: bool = False, backend: str = "auto", accelerate: bool = True
+    ) -> None:
         super().__init__(undirected, backend)
-        self.reasons, self.module = take_over(module, backend), module
+        self.reasons, self.module = take_over(module, backend) if accelerate else {}, module
         parameters = inspect.signature(uncompiled(module).forward).parameters
         names = [n for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         if hasattr(module, "signature") and hasattr(module.signature, "param_dict"):  # PyG's Sequential
@@ -43,8 +47,10 @@ class Wrapper(Model):
         self.takes_data, self.takes_matrix = len(names) == 1, names[1:2] in (["adj_t"], ["adj"])
         self.takes = [name for name in _OPTIONAL if name in names]
         self.needs = [n for n in self.takes if n not in parameters or parameters[n].default is inspect.Parameter.empty]
+        self.accelerated = accelerate
         self.by_call = False  # whether a perturbation has to go through the module's arguments
         self.zero_is_absent = True
+        self.scales_attr = False  # whether the module takes its one column of `edge_attr` for weights
 
     @classmethod
     def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> Model:
@@ -57,13 +63,42 @@ class Wrapper(Model):
             sum(hasattr(m, "message") for m in settings.model.modules()), 1
         )
 
+    @classmethod
+    def reads_edge_attr(cls, dataset: Dataset, module: Any) -> bool:
+        """A forward may name it and pass it to layers that drop it, so a column that could be weights is tried."""
+        model = cls(module, accelerate=False)
+        named = model.takes_data or "edge_attr" in model.takes
+        return named and (dataset.graph_level or as_weights(dataset.edge_attr) is None or model.uses(dataset, 3))
+
+    def uses(self, dataset: Dataset, at: int) -> bool:
+        """Whether the output depends on the weights (2) or the edge features (3), on the first few edges."""
+        few = torch.arange(min(dataset.edge_index.shape[1], 4096))
+        inputs = [
+            dataset.x,
+            pick(dataset.edge_index.t(), few).t(),
+            pick(dataset.edge_weight, few),
+            pick(dataset.edge_attr, few),
+        ]
+        inputs = [None if t is None else t.to(next(self.parameters(), few).device) for t in inputs]
+        probes.check_output(self, self.graph(*inputs), None)
+        return probes.depends_on(self, inputs, at)
+
+    @property
+    def record(self) -> Any:
+        """It stays with the module, which the user may pass to `evaluate` on its own."""
+        return vars(self.module).get("_graphadv_record")
+
+    @record.setter
+    def record(self, record: dict[str, Any]) -> None:
+        vars(self.module)["_graphadv_record"] = record
+
+    def description(self) -> dict[str, str]:
+        return probes.description(self.module)
+
     def fit(self, loader: Loader) -> None:
         """A dry run, to meet a misfit between the module and the data now. It also sizes lazy layers."""
-        graph, settings, task = next(loader.steps(torch.Generator())).graph, loader.settings, loader.dataset.task
-        out = self.predict(graph).output
-        rows = len(graph.x) if graph.batch is None else graph.members.num_targets
-        if settings.supervised and task and (out.dim() != 2 or len(out) != rows or not task.fits(out.shape[1])):
-            raise ValueError(f"model must return {rows} × {task.outputs} values, not {tuple(out.shape)}")
+        graph, settings = next(loader.steps(torch.Generator())).graph, loader.settings
+        probes.check_output(self, graph, loader.dataset.task if settings.supervised else None)
         if settings.moves_edges:
             self.connect(graph)
             if settings.candidates == "all":
@@ -88,10 +123,25 @@ class Wrapper(Model):
             return torch.sparse_coo_tensor(edge_index.flip(0), weight.to(self.dtype), (nodes, nodes)).to_sparse_csr()
 
     def connect(self, graph: GraphBatch) -> None:
-        """Find out how a perturbation can reach the module, in evaluation and in training alike."""
-        from torch_geometric.nn import MessagePassing
-
         from graphadv.swap.base import NotAccelerated
+
+        reached, missed = self.find_route(graph)
+        if self.by_call:
+            attr = None if graph.edge_attr is None else graph.view().on_edges(graph.edge_attr).to(graph.edge_attr.dtype)
+            self.zero_is_absent = probes.zero_is_absent(
+                self, graph.x, graph.adjacency.graph.edge_index(), attr, graph.batch
+            )
+        elif not reached:
+            raise ValueError(
+                "the perturbation reaches no layer of model, so training would be plain; let forward take "
+                f"edge_weight and use it, or pass perturb='features' or lam=0{missed}"
+            )
+        elif missed:
+            warnings.warn(f"the perturbation does not reach:{missed}", NotAccelerated, stacklevel=2)
+
+    def find_route(self, graph: GraphBatch) -> tuple[bool, str]:
+        """Decide how a perturbation gets in. Returns whether a hand-over reaches any layer, and those it misses."""
+        from torch_geometric.nn import MessagePassing
 
         view, edges, weight = replace(graph.view(), encoded=graph.x.detach()), graph.edge_index, graph.edge_weight
         if self.takes_matrix:
@@ -104,22 +154,17 @@ class Wrapper(Model):
                 with frozen(self, evaluating):
                     self.by_call |= self._call(view, handover := self._handover(view, edges, weight)).requires_grad
                 reached.append(set(handover.reached))
-        if self.by_call:
-            self.zero_is_absent = zero_is_absent(self, graph)
-            return
         layers = {f"{name or 'the model'} ({type(m).__name__})": m for name, m in self.module.named_modules()}
         missed = "".join(
             f"\n  {name}: {self.reasons.get(name, 'it was not called with the edge_index that the model got')}"
             for name, layer in layers.items()
             if isinstance(layer, MessagePassing) and layer not in reached[1]
         )
-        if not all(reached):
-            raise ValueError(
-                "the perturbation reaches no layer of model, so training would be plain; let forward take "
-                f"edge_weight and use it, or pass perturb='features' or lam=0{missed}"
-            )
-        if missed:
-            warnings.warn(f"the perturbation does not reach:{missed}", NotAccelerated, stacklevel=2)
+        unserved = not self.by_call and not self.takes_matrix and (bool(missed) or not all(reached))
+        if unserved and graph.edge_weight is None and as_weights(graph.edge_attr) is not None:
+            inputs = [view.encoded, edges, None, graph.edge_attr, graph.batch]
+            self.by_call = self.scales_attr = graph.edge_attr.is_floating_point() and probes.depends_on(self, inputs, 3)  # type: ignore[union-attr]
+        return all(reached), missed
 
     def propagate(self, view: View) -> Tensor:
         if view.clean or not self.by_call:
@@ -145,8 +190,16 @@ class Wrapper(Model):
         if handover.edge_index.requires_grad:  # a matrix, whose values carry the gradient
             edges = handover.edge_index
             edges.graphadv_handover = replace(handover, edge_index=edges.detach())  # type: ignore[attr-defined]
+        if (
+            self.scales_attr
+            and (weight := given["edge_weight"]) is not None
+            and (attr := given["edge_attr"]) is not None
+        ):
+            given |= {"edge_weight": None, "edge_attr": attr * weight.view(attr.shape)}
         if "edge_weight" in self.needs and handover.edge_weight is None and not self.takes_matrix:
             given["edge_weight"] = handover.edge_weight = edges.new_ones(edges.shape[1], dtype=self.dtype)
+        if not self.accelerated:  # the module is being tried as its user calls it
+            edges = handover.edge_index
         if self.takes_data:
             from torch_geometric.data import Data
 
@@ -155,19 +208,5 @@ class Wrapper(Model):
             named = {name: given[name] for name in self.takes if given[name] is not None or name in self.needs}
             out = self.module(view.encoded, edges, **named)
         if not isinstance(out, Tensor):
-            raise ValueError(f"model must return one tensor, not {type(out).__name__}")
+            raise ValueError(f"model must return one tensor of logits, not {type(out).__name__}")
         return out[:, None] if out.dim() == 1 else out
-
-
-def zero_is_absent(model: Model, graph: GraphBatch) -> bool:
-    """Whether the model takes an edge of weight 0 for a missing one."""
-    edges, attr = graph.adjacency.graph.edge_index(), graph.edge_attr
-    attr = None if attr is None else graph.view().on_edges(attr).to(attr.dtype)
-    kept = (edges.sum(0) % 2 == 0).to(model.dtype)  # both directions alike, and every self-loop
-
-    def output(at: Any) -> Tensor:
-        inputs = graph.x, edges[:, at], kept[at], None if attr is None else attr[at], graph.batch
-        return model.predict(model.graph(*inputs, as_given=True)).output
-
-    zeroed, removed = output(slice(None)), output(kept > 0)
-    return bool((zeroed - removed).norm() <= 1e-2 * removed.norm())

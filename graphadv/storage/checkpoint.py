@@ -1,7 +1,9 @@
 """Keeps a run in a file, so that it can continue bit for bit."""
 
+import tempfile
 import time
-from dataclasses import asdict, replace
+import warnings
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +30,9 @@ class Checkpoint:
         self.defaulted = [name for name, value in given.describe().items() if value in (None, "auto")]
         self.found, self.settings = None, given
         if (path := self.path) is not None:
-            self.found = ranks.first(lambda: archive.read(path, "checkpoint") if path.exists() else None)
-            self._identify(data=digest(*vars(dataset).values(), *dataset.split.values(), given.eps), ranks=ranks.size)
+            self.found = ranks.first(lambda: _stored(path))
+            stored = (getattr(dataset, entry.name) for entry in fields(dataset))
+            self._identify(data=digest(*stored, *dataset.split.values(), given.eps), ranks=ranks.size)
         if self.found is not None:
             names = set(self.defaulted) & set(self.found["defaulted"])
             self.settings = replace(
@@ -45,6 +48,7 @@ class Checkpoint:
         """Restores these three, and returns the history and the best epoch."""
         shapes = [(name, tuple(tensor.shape)) for name, tensor in model.named_parameters()]
         self._identify(optimizer=type(optimizer).__name__, architecture=repr(shapes))
+        self._identify(**{f"model.{name}": value for name, value in model.description().items()})
         found, self.found = self.found, None
         if found is None:
             return [], {}
@@ -64,7 +68,10 @@ class Checkpoint:
         content = {"identity": self.identity, "defaulted": self.defaulted, "history": history, "best": best}
         content |= {"config": asdict(model.config) if model.built_in else None, "state": model.state_dict()}
         content |= {"average": (average.values, average.updates), "optimizer": optimizer.state_dict()}
-        archive.write(self.path, "checkpoint", content)
+        try:
+            archive.write(self.path, "checkpoint", content)
+        except OSError as error:
+            warnings.warn(f"checkpoint {self.path} could not be written, and training goes on: {error}", stacklevel=2)
         self.due = start + (time.monotonic() - start) / _WRITING_SHARE
 
     def _identify(self, **facts: Any) -> None:
@@ -73,3 +80,12 @@ class Checkpoint:
             if self.found and (stored := self.found["identity"].get(name, value)) != value:
                 detail = f"other {name}" if name in ("data", "architecture") else f"{name}={stored!r}, not {value!r}"
                 raise ValueError(f"checkpoint {self.path} is from a run with {detail}")
+
+
+def _stored(path: Path) -> Any:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+        return archive.read(path, "checkpoint") if path.exists() else None
+    except OSError as error:
+        raise ValueError(f"checkpoint {path} cannot be used: {error}") from None

@@ -23,6 +23,10 @@ def migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any]
         content["config"] = config
         if {"vocabulary", "directed"} <= content.get("notes", {}).keys():
             content["notes"] = _table_notes(**content["notes"])
+        if kind == "result":
+            record = {name: settings[name] for name in ("task", "metric", "fold", "seed", "undirected")}
+            record |= {"split": None, "classes": None, "fingerprints": None, "attr_is_weight": False}
+            content["record"] = record | {"test": content["metrics"].get("test")}
         if kind == "checkpoint":
             content["defaulted"] = [name for name, value in settings.items() if not str(value).startswith("<")]
             turn = math.pi * (len(content["history"]) - 1) / settings["epochs"] * (settings["schedule"] == "cosine")

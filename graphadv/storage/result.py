@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphadv.data.dataset import Dataset
 from graphadv.nn.base import Model
 from graphadv.nn.wrapper import Wrapper
 from graphadv.registry import MODELS, part
@@ -23,8 +24,17 @@ class Result:
     history: list[dict[str, float]] = field(repr=False)
     settings: dict[str, Any] = field(repr=False)  # as used, with the defaults filled in
     interrupted: bool = False
-    split: dict[str, torch.Tensor] | None = field(default=None, repr=False)  # the ids of each part
     notes: dict[str, Any] = field(default_factory=dict, repr=False)  # plain values, saved along
+
+    @property
+    def split(self) -> dict[str, torch.Tensor] | None:
+        """The ids under "train", "valid" and "test". None for a file of format 3 or earlier."""
+        return self.model.record["split"]
+
+    @property
+    def classes(self) -> list[int] | None:
+        """The label in `y` that each column of the output stands for, if the labels are classes."""
+        return self.model.record["classes"]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically. Under torchrun, only the first rank writes."""
@@ -33,7 +43,14 @@ class Result:
         model = self.model
         content = {entry.name: getattr(self, entry.name) for entry in fields(self)[1:]}
         content["config"] = asdict(model.config) if model.built_in else None
-        archive.write(path, "result", content | {"state": model.state_dict()})
+        archive.write(path, "result", content | {"record": model.record, "state": model.state_dict()})
+
+
+def record_of(dataset: Dataset, settings: dict[str, Any]) -> dict[str, Any]:
+    """What a model has to know of its training to be scored on the same nodes again."""
+    record = {name: settings[name] for name in ("task", "metric", "fold", "seed", "undirected")}
+    record |= {name: getattr(dataset, name) for name in ("split", "classes", "fingerprints")}
+    return record | {"attr_is_weight": dataset.attr_is_weight}
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> Result:
@@ -60,4 +77,5 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> Result
         if ours is None or theirs is None or (not nn.parameter.is_lazy(ours) and ours.shape != theirs.shape):
             raise ValueError(f"model does not match the weights in {path} at {name!r}")
     built.load_state_dict(state)
+    built.record = content.pop("record")
     return Result(model=built.eval(), **content)

@@ -1,10 +1,9 @@
 """A running average of a model's parameters: what is validated, attacked and returned."""
 
-import copy
-
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from graphadv.nn.base import Model
+from graphadv.torch_private import twin
 
 _RAMP = 5  # at first the average spans the last fifth of the updates, so the untrained start fades fast
 
@@ -13,8 +12,7 @@ class Average:
     """With `decay` 0 the model is its own average. Torch's `AveragedModel` would wait for a GPU at each update."""
 
     def __init__(self, model: Model, decay: float) -> None:
-        shared = {id(buffer): buffer for buffer in model.buffers()}  # such as batch norm's statistics
-        self.model = copy.deepcopy(model, shared) if decay else model
+        self.model = twin(model, own_parameters=True) if decay else model
         self.latest, self.values = (
             [p for p in m.parameters() if p.requires_grad and decay] for m in (model, self.model)
         )

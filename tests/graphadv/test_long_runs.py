@@ -2,6 +2,7 @@ import signal
 
 import pytest
 import torch
+import torch_geometric.nn as pyg
 
 from graphadv.data.synthetic import planted_graph
 from tests.helpers import changed, run_python, train
@@ -74,3 +75,37 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(tmp_path):
         with pytest.raises(ValueError, match=f"run .*{message}"):
             train(data, checkpoint=path, **settings)
         assert path.read_bytes() == content
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = pyg.GCNConv(7, 3)
+
+    def forward(self, x, edge_index):
+        return self.conv(x.relu(), edge_index)
+
+
+def test_a_checkpoint_of_another_module_is_refused(tmp_path):
+    path = tmp_path / "run"
+    whole = train(DATA, model=pyg.GraphSAGE(7, 7, 2, 3), checkpoint=path)
+    assert_same_run(train(DATA, model=pyg.GraphSAGE(7, 7, 2, 3), checkpoint=path, callback=pytest.fail), whole)
+    for options, name in [({"aggr": "sum"}, "aggr"), ({"act": "tanh"}, "act.class"), ({"dropout": 0.8}, "dropout.p")]:
+        with pytest.raises(ValueError, match=f"from a run with model.*{name}="):
+            train(DATA, model=pyg.GraphSAGE(7, 7, 2, 3, **options), checkpoint=path)
+    train(DATA, model=Net(), checkpoint=tmp_path / "own")
+    edited = type("Net", (Net,), {"forward": lambda self, x, edge_index: self.conv(x.tanh(), edge_index)})
+    with pytest.raises(ValueError, match=r"model\.forward=.*relu.*tanh"):
+        train(DATA, model=edited(), checkpoint=tmp_path / "own")
+
+
+def test_a_checkpoint_that_cannot_be_written_costs_no_epoch(tmp_path, monkeypatch):
+    def disk_full(*_, **__):
+        raise OSError("no space left")
+
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match="cannot be used"):
+        train(DATA, checkpoint=tmp_path / "file" / "run", callback=pytest.fail)
+    monkeypatch.setattr("numpy.savez", disk_full)
+    with pytest.warns(UserWarning, match="could not be written.*no space left"):
+        assert_same_run(train(DATA, checkpoint=tmp_path / "run"), train(DATA))

@@ -29,7 +29,7 @@ def test_round_trip(tmp_path, data, settings):
     result.save(tmp_path / "new" / "model")
     loaded = graphadv.load(tmp_path / "new" / "model")
     assert torch.equal(torch.get_rng_state(), state)
-    assert vars(loaded) | {"model": 0, "split": 0} == vars(result) | {"model": 0, "split": 0}
+    assert vars(loaded) | {"model": None} == vars(result) | {"model": None}
     assert all(torch.equal(ids, loaded.split[part]) for part, ids in result.split.items())
     inputs = data.x, data.edge_index[:, ::2]
     assert torch.equal(loaded.model(*inputs), result.model(*inputs))

@@ -161,7 +161,7 @@ def test_hard_graphs_train(target, name):
     data = Data(
         x=torch.randn(nodes, 7),
         edge_index=edge_index,
-        y=torch.arange(nodes) % 3,
+        y=torch.arange(nodes) % 3 + 0.5 * (nodes == 1),
         edge_weight=weight and torch.tensor(weight),
     )
     result = train(

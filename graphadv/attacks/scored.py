@@ -1,0 +1,31 @@
+"""Which nodes `evaluate` scores. Unless told otherwise, they are those that the model's own run scored."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphadv.data.dataset import Dataset
+from graphadv.data.split import drawn_split
+
+
+def scored_nodes(dataset: Dataset, part: str, record: dict[str, Any] | None) -> Tensor:
+    """`record` is what the model knows of its training, or None if the caller has named the split."""
+    split, own = dataset.split, record and record["split"]
+    if record and own and record["fingerprints"] == dataset.fingerprints:
+        split = own
+    elif record and not own and not split:  # a file from before results knew their split
+        split = drawn_split(dataset.has_label, record["seed"])
+    if not split:
+        raise ValueError(
+            "data has no split, and the model does not know one for these labels, so training nodes might be "
+            "scored; pass nodes= or split="
+        )
+    if part not in split or not len(ids := split[part][dataset.has_label[split[part]]]):
+        raise ValueError(f"nodes={part!r} selects no labelled node")
+    same_labels = record and own and record["fingerprints"][0] == dataset.fingerprints[0]
+    if same_labels and part != "train" and (seen := int(torch.isin(ids, own["train"]).sum())):  # type: ignore[index]
+        raise ValueError(
+            f"the model was trained on {seen} of the data's {part} nodes; to score them, pass them as nodes="
+        )
+    return ids
