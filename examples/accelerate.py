@@ -13,4 +13,4 @@ before = model(data.x, data.edge_index)
 model = graphadv.accelerate(model)
 
 torch.testing.assert_close(model(data.x, data.edge_index), before)
-print(f"same output from {type(model.convs[0]).__module__}")
+print("same output on the kernels")

@@ -26,8 +26,10 @@ class Handover:
     listed: int = 0  # how many edges `on_edges` takes
     unweighted: bool = False  # whether the given weights are all 1
     reached: list[nn.Module] = field(default_factory=list)
+    missed: dict[nn.Module, str] = field(default_factory=dict)  # layers that got the alias in vain, and why
 
     def alias(self) -> Tensor:
         alias = self.edge_index.detach()
         alias.graphadv_handover = self  # type: ignore[attr-defined]
+        alias.detach = self.alias  # type: ignore[method-assign]  # a reentrant checkpoint replays detached inputs
         return alias

@@ -1,13 +1,15 @@
 """The few private parts of torch that the trainer uses."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+_NO_VALUES = torch.empty(0, device="cpu")
 
 
 @contextmanager
@@ -58,3 +60,35 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def empty_subclass(kind: type[Tensor]) -> Any:
+    """An instance of a tensor subclass that has no values, even while a tracer is at work."""
+    return Tensor._make_subclass(kind, _NO_VALUES)
+
+
+def count_of_writes(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The host does not wait for the answer."""
+    torch._assert_async(condition, message)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def shallow_copy(module: nn.Module, kind: type, child: Callable[[Any], Any]) -> Any:
+    """An instance of `kind` with the module's own parameters and buffers, and `child(m)` for each of its modules."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(vars(module), _modules={name: child(each) for name, each in module._modules.items()})
+    return twin
+
+
+def traced_by_running(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` records the operators that the function calls, and does not read its Python."""
+    return torch._dynamo.nonstrict_trace(function)

@@ -1,10 +1,14 @@
-"""Moves stock PyG layers onto the kernels. PyG itself is imported only when that is asked for."""
+"""Moves PyG's layers onto the kernels. PyG itself is imported only when that is asked for."""
 
+import importlib
+import sys
 import warnings
+from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
 
+from graphadv.swap.base import NotAccelerated
 from graphadv.swap.graphs import GraphCache
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -13,58 +17,55 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model, backend: str = "auto") -> Model:
     """Run the model's PyG layers on the kernels, in place. Returns the model.
 
-    Each layer becomes an instance of a subclass that differs only in `forward`, so parameters,
-    hooks and `state_dict` keys stay as they are. A `NotAccelerated` warning names each
-    message-passing layer that is left alone, with the reason.
+    Each layer becomes an instance of a subclass that differs only in `forward`, so parameters, hooks and
+    `state_dict` keys stay as they are. A layer whose message no kernel computes says so in a `NotAccelerated`
+    warning when it first runs.
     """
-    from graphadv.swap.base import NotAccelerated
-
-    if left := take_over(model, backend):
+    if left := take_over(model, backend, warns=True):
         listed = "".join(f"\n  {name}: {reason}" for name, reason in left.items())
         warnings.warn(f"these stay as stock PyG:{listed}", NotAccelerated, stacklevel=2)
-    elif not any(hasattr(module, "graphs") for module in model.modules()):
+    elif not any(isinstance(vars(module).get("graphs"), GraphCache) for module in model.modules()):
         warnings.warn("the model has no PyG layer to accelerate", NotAccelerated, stacklevel=2)
     return model
 
 
-def take_over(model: nn.Module, backend: str) -> dict[str, str]:
-    """Swap what can be swapped, and return the reason for each layer that cannot."""
+def take_over(model: nn.Module, backend: str, warns: bool = False) -> dict[str, str]:
+    """Take over every message-passing layer, and return the reason for each that is known to stay off the kernels."""
     from torch_geometric.nn import MessagePassing
 
-    from graphadv.swap import attention, models, spatial, spectral
+    from graphadv.swap.classes import DROP_WEIGHTS, Accelerated, accelerated_class
+    from graphadv.swap.views import obstacle
 
     if not isinstance(model, nn.Module):
         raise ValueError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    ours = [spectral.GCNConv, spectral.SGConv, spectral.APPNP, spectral.GCN2Conv, spectral.LGConv]
-    ours += [spatial.SAGEConv, spatial.GraphConv, spatial.GINConv, attention.GATConv]
-    layers = {stock: kind for kind in ours for stock in (kind, kind.__bases__[0])}
-    ready_made = {kind.__bases__[0]: kind for kind in (models.GraphSAGE, models.GIN, models.GAT)}
-
-    cache, left = GraphCache(backend), {}
-    module: Any
-    for name, module in model.named_modules():
-        if not isinstance(module, MessagePassing):
-            continue
-        if reason := _refusal(module, layers):
-            left[f"{name or 'the model'} ({type(module).__name__})"] = reason
+    layers: dict[str, Any] = {name: one for name, one in model.named_modules() if isinstance(one, MessagePassing)}
+    cache, left = GraphCache(backend, max(len(layers), 8), warns), {}
+    for name, layer in layers.items():
+        if "forward" in vars(layer):
+            reason: str | None = "its forward was replaced on the instance"
+        elif hasattr(layer, "graphs") and not isinstance(layer.graphs, GraphCache):
+            reason = "it has an attribute of its own that is named graphs"
         else:
-            module.__class__, module.graphs = layers[type(module)], cache
+            layer.__class__ = layer.__class__ if isinstance(layer, Accelerated) else accelerated_class(layer.__class__)
+            layer.graphs, reason = cache, obstacle(layer)
+        if reason:
+            left[f"{name or 'the model'} ({type(layer).__name__})"] = reason
+    module: Any
     for module in model.modules():
-        if type(module) in ready_made and all(hasattr(conv, "graphs") for conv in module.convs):
-            module.__class__ = ready_made[type(module)]
+        if type(module) in DROP_WEIGHTS and all(isinstance(conv, Accelerated) for conv in module.convs):
+            module.__class__ = accelerated_class(module.__class__)
     return left
 
 
-def _refusal(layer: Any, layers: dict[type, Any]) -> str | None:
-    from graphadv.swap.base import obstacle
+class _Moved(ModuleType):
+    """A module in which pickles of version 0.3 look for an accelerated class, by the name of PyG's."""
 
-    if type(layer) not in layers:
-        derived = isinstance(layer, tuple(layers))
-        return "it is a subclass, which may compute something else" if derived else "there is no kernel for it"
-    name = type(layer).__name__
-    allowed = ("add", "sum", "mean") if name in ("SAGEConv", "GraphConv", "GINConv") else ("add", "sum")
-    if not isinstance(layer.aggr, str) or layer.aggr not in allowed:
-        return f"there is no kernel for aggr={layer.aggr!r}"
-    if layer.node_dim != (0 if name == "GATConv" else -2):
-        return f"it has node_dim={layer.node_dim}"
-    return obstacle(layer)
+    def __getattr__(self, name: str) -> type:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        stock = getattr(importlib.import_module("torch_geometric.nn"), name)
+        return importlib.import_module("graphadv.swap.classes").accelerated_class(stock)
+
+
+for _name in ("spectral", "spatial", "attention", "models"):
+    sys.modules[f"{__name__}.{_name}"] = _Moved(f"{__name__}.{_name}")

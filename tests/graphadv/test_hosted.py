@@ -112,9 +112,14 @@ def test_the_perturbation_reaches_models_that_pass_no_weights(make):
     assert run(0.5) != run(0.0)
 
 
+class Sorts(pyg.GraphConv):
+    def forward(self, x, edge_index):
+        return super().forward(x, edge_index.unique(dim=1))
+
+
 def test_unreached_layers_are_reported():
-    with pytest.warns(NotAccelerated, match=r"second \(ChebConv\): there is no kernel"):
-        train(DATA, model=TwoLayers(second=pyg.ChebConv(7, 3, 2)))
+    with pytest.warns(NotAccelerated, match=r"second \(Sorts\): "):
+        train(DATA, model=TwoLayers(second=Sorts(7, 3)))
 
 
 class DropsEdges(TwoLayers):
@@ -122,7 +127,7 @@ class DropsEdges(TwoLayers):
         return super().forward(x, dropout_edge(edge_index, training=self.training)[0])
 
 
-@pytest.mark.parametrize("make", [lambda: TwoLayers(pyg.ChebConv(7, 7, 2), pyg.ChebConv(7, 3, 2)), DropsEdges])
+@pytest.mark.parametrize("make", [lambda: TwoLayers(Sorts(7, 7), Sorts(7, 3)), DropsEdges])
 def test_a_model_out_of_reach_is_an_error_and_never_a_plain_run(make):
     with pytest.raises(ValueError, match="reaches no layer"):
         train(DATA, model=make(), callback=pytest.fail)

@@ -17,6 +17,8 @@ from graphadv.swap.base import NotAccelerated
 from graphadv_kernels import Graph
 from tests.helpers import assert_all_close, assert_close, random_edges
 
+pytestmark = pytest.mark.filterwarnings("error::graphadv.swap.base.NotAccelerated")
+
 N, REVERSE = 12, {"flow": "target_to_source"}
 EDGES = torch.cat([random_edges(N, 50), torch.tensor([[3, 5], [3, 5]])], 1)
 
@@ -262,7 +264,7 @@ def test_a_changed_tensor_never_meets_a_stale_graph(make):
 def test_layers_share_one_graph_and_a_stream_does_not_pile_up(monkeypatch):
     model, built, x = graphadv.accelerate(pyg.GCN(7, 7, 3)), [], torch.randn(N, 7)
     monkeypatch.setattr(
-        "graphadv.swap.graphs.Graph.__init__", lambda *a, init=Graph.__init__: (built.append(1), init(*a))[1]
+        "graphadv_kernels.Graph.__init__", lambda *a, init=Graph.__init__: (built.append(1), init(*a))[1]
     )
     model(x, EDGES), model(x, EDGES)
     assert len(built) == 1
@@ -276,19 +278,15 @@ def test_layers_share_one_graph_and_a_stream_does_not_pile_up(monkeypatch):
 
 
 def test_what_is_left_alone_is_reported():
-    class Mine(pyg.GCNConv):
-        pass
-
-    model = nn.ModuleDict(
-        {"a": pyg.SAGEConv(7, 3, "max"), "b": pyg.ChebConv(7, 3, 2), "c": Mine(7, 3), "d": pyg.GCNConv(7, 3)}
-    )
-    with pytest.warns(
-        NotAccelerated, match=r"(?s)a \(SAGEConv\).*'max'.*b \(ChebConv\).*c \(Mine\).*subclass"
-    ) as caught:
+    x, model = torch.randn(N, 7), nn.ModuleDict({"a": pyg.EdgeConv(nn.Linear(14, 3)), "b": pyg.GCNConv(7, 3)})
+    hook = model["b"].register_message_forward_hook(lambda layer, inputs, out: 0 * out)
+    with pytest.warns(NotAccelerated, match=r"b \(GCNConv\): it has hooks"):
         graphadv.accelerate(model)
-    assert "d (" not in str(caught[0].message)
-    assert type(model["a"]) is pyg.SAGEConv
     assert not hasattr(pyg.GCNConv(7, 3), "graphs")
-    model["d"].register_message_forward_hook(lambda layer, inputs, out: 0 * out)
     with pytest.warns(NotAccelerated, match="hooks"):
-        assert model["d"](torch.randn(N, 7), EDGES).abs().sum() == 0
+        assert model["b"](x, EDGES).abs().sum() == 0
+    hook.remove()
+    with pytest.warns(NotAccelerated, match="EdgeConv runs as stock PyG: no kernel"):
+        model["a"](x, EDGES)
+    with warnings.catch_warnings(action="error"):
+        model["a"](x, EDGES), model["b"](x, EDGES)

@@ -1,0 +1,201 @@
+"""The edge lists that a layer passes messages on: the caller's, and those that it derives by changing loops.
+
+An edge's weight says how many times it counts. Weight 1 is the stock result, and weight 0 is a missing edge.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphadv.swap.base import Scope
+from graphadv_kernels import Adjacency, Graph
+
+_OF_GRAPHS: weakref.WeakKeyDictionary[Graph, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_HAS_LOOPS = WeakIdKeyDictionary()  # by `missing_loops`, which a graph shares with its perturbed ones
+
+
+class Edges:
+    """Nothing is computed before it is needed, and what follows from the ids alone is kept in `memo`."""
+
+    matrix = False  # whether the caller gave a sparse `adj_t`
+    values: Tensor | None = None  # the factors that such a matrix puts on the messages of a layer without weights
+    hint: tuple[int | None, int | None] = (None, None)  # the numbers of nodes that came with the edges
+
+    def __init__(self, scope: Scope, index: Tensor, weight: Tensor | None = None, owner: Tensor | None = None) -> None:
+        self.start(scope, index.device, weight is not None)
+        self.index, self.weight, self.count = index, weight, index.shape[1]
+        self.owner = index if owner is None else owner
+
+    def start(self, scope: Scope, device: torch.device, weighted: bool) -> None:
+        self.scope, self.device, self.weighted = scope, device, weighted
+        self.sizes: dict[int, int] = {}  # the nodes that each row of the index was last seen to stand for
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        return {} if self.scope.static or not self.scope.kernels else self.scope.cache.derived(self.owner, self.index)
+
+    def kept(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if self.scope.static and not isinstance(key, str):  # symbolic sizes cannot be hashed
+            key = str(key)
+        if key not in self.memo:
+            self.memo[key] = compute()
+        return self.memo[key]
+
+    def times(self, factors: Tensor) -> "Edges":
+        """The same edges, with their weights multiplied."""
+        return Scaled(self, factors if self.weight is None else factors * self.weight)
+
+    def has_loops(self) -> bool:
+        return self.kept("has loops", lambda: bool((self.index[0] == self.index[1]).any()))
+
+    def plain(self, size: tuple[int, int], into: int) -> Adjacency:
+        """Without weights. `size` is (sources, targets), and the targets are in row `into` of the index."""
+        if into == 0:
+            return self.kept(("reversed", size), lambda: Adjacency(self.plain(size[::-1], 1).graph.reversed()))
+        return self.kept(size, lambda: Adjacency(Graph(self.index, size, self.scope.backend)))
+
+    def adjacency(self, size: tuple[int, int], into: int) -> Adjacency:
+        plain = self.plain(size, into)
+        return Adjacency(plain.graph, self.weight) if self.weighted else plain
+
+    def aggregate(self, x: Tensor, targets: int, into: int, factors: Tensor | None) -> Tensor:
+        """`factors`, if any, stand in for the weights."""
+        size = x.shape[0], targets
+        adjacency = self.adjacency(size, into) if factors is None else Adjacency(self.plain(size, into).graph, factors)
+        return adjacency.aggregate(x)
+
+
+class Sorted(Edges):
+    """Edges that came as a `Graph`, or were handed over.
+
+    With `given`, the layer applies those factors itself, and the weights are what the adjacency has besides.
+    """
+
+    def __init__(self, scope: Scope, source: Adjacency, given: Callable[[], Tensor] | None = None) -> None:
+        self.start(scope, source.graph.device, source.weight is not None)
+        self.source, self.given, self.count = source, given, source.graph.num_edges
+        self.hint = source.graph.num_sources, source.graph.num_targets
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        fleeting = self.scope.static or not self.scope.kernels or torch.is_inference_mode_enabled()
+        return {} if fleeting else _OF_GRAPHS.setdefault(self.source.graph, {})
+
+    @cached_property
+    def index(self) -> Tensor:  # type: ignore[override]
+        return self.kept("index", self.source.graph.edge_index)
+
+    @cached_property
+    def weight(self) -> Tensor | None:  # type: ignore[override]
+        weight = self.source.sparse_weight()
+        if weight is None:
+            return None
+        if weight.requires_grad and self.scope.kernels and not self.scope.static:
+            weight = weight.view_as(weight)  # layers mask the inverse of a degree of 0, but not its derivative
+            weight.register_hook(lambda grad: None if grad is None else grad.nan_to_num(0, 0, 0))
+        return weight if self.given is None else weight / self.given()
+
+    def has_loops(self) -> bool:
+        missing = self.source.graph.missing_loops
+        if missing not in _HAS_LOOPS:
+            _HAS_LOOPS[missing] = not bool(missing.all())
+        return _HAS_LOOPS[missing]
+
+    def plain(self, size: tuple[int, int], into: int) -> Adjacency:
+        return Adjacency(self.source.graph) if into == 1 and size == self.hint else super().plain(size, into)
+
+    def adjacency(self, size: tuple[int, int], into: int) -> Adjacency:
+        whole = into == 1 and size == self.hint and self.given is None
+        return self.source if whole else super().adjacency(size, into)
+
+
+class Scaled(Edges):
+    """`parent` with other weights, for an aggregation alone."""
+
+    def __init__(self, parent: Edges, weight: Tensor) -> None:
+        self.start(parent.scope, parent.device, True)
+        self.parent, self.weight = parent, weight
+
+    def plain(self, size: tuple[int, int], into: int) -> Adjacency:
+        return self.parent.plain(size, into)
+
+
+class Loopless(Edges):
+    """`parent` without its loops. Under a compiler they stay, with weight 0."""
+
+    def __init__(self, parent: Edges) -> None:
+        self.start(parent.scope, parent.device, parent.weighted or parent.scope.static)
+        self.parent = parent
+
+    @cached_property
+    def ids(self) -> Tensor | None:
+        """The places of these edges among the parent's; None if they are the same."""
+        if self.scope.static or not self.parent.has_loops():
+            return None
+        return self.parent.kept("no loops", lambda: (self.parent.index[0] != self.parent.index[1]).nonzero()[:, 0])
+
+    def select(self, values: Tensor) -> Tensor:
+        return values if self.ids is None else values.index_select(0, self.ids)
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        return self.parent.kept("loopless", dict)
+
+    @cached_property
+    def count(self) -> int:  # type: ignore[override]
+        return self.parent.count if self.ids is None else self.ids.shape[0]
+
+    @cached_property
+    def index(self) -> Tensor:  # type: ignore[override]
+        return self.parent.index if self.ids is None else self.kept("index", lambda: self.parent.index[:, self.ids])
+
+    @cached_property
+    def weight(self) -> Tensor | None:  # type: ignore[override]
+        weight = self.parent.weight
+        if self.scope.static:
+            return (self.index[0] != self.index[1]) * (1.0 if weight is None else weight)
+        return None if weight is None else self.select(weight)
+
+    def plain(self, size: tuple[int, int], into: int) -> Adjacency:
+        return self.parent.plain(size, into) if self.ids is None else super().plain(size, into)
+
+
+class Looped(Edges):
+    """`parent`, and then a loop of weight 1 for each of the first `nodes`."""
+
+    def __init__(self, parent: Edges, nodes: int) -> None:
+        self.start(parent.scope, parent.device, parent.weighted)
+        self.parent, self.nodes = parent, nodes
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        return self.parent.kept(("looped", self.nodes), dict)
+
+    @cached_property
+    def count(self) -> int:  # type: ignore[override]
+        return self.parent.count + self.nodes
+
+    @cached_property
+    def index(self) -> Tensor:  # type: ignore[override]
+        def joined() -> Tensor:
+            return torch.cat([self.parent.index, torch.arange(self.nodes, device=self.device).expand(2, -1)], 1)
+
+        return self.kept("index", joined)
+
+    @cached_property
+    def weight(self) -> Tensor | None:  # type: ignore[override]
+        return None if self.parent.weight is None else F.pad(self.parent.weight, (0, self.nodes), value=1)
+
+    def aggregate(self, x: Tensor, targets: int, into: int, factors: Tensor | None) -> Tensor:
+        if not x.shape[0] == targets == self.nodes:
+            return super().aggregate(x, targets, into, factors)
+        if factors is None:
+            return self.parent.adjacency((targets, targets), into).aggregate(x, None, x.new_ones(targets))
+        on_edges, on_loops = factors.split([self.parent.count, targets])
+        return Adjacency(self.parent.plain((targets, targets), into).graph, on_edges).aggregate(x, None, on_loops)

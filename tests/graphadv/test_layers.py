@@ -1,0 +1,224 @@
+"""Every one of PyG's layers, and layers of one's own, against stock: accelerated, and under a hand-over."""
+
+import copy
+import inspect
+import re
+import warnings
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch import nn
+from torch_geometric import utils
+from torch_geometric.utils import add_self_loops, coalesce, degree, softmax
+
+import graphadv
+from bench.layers import EDGE_WIDTH, NOT_RUN, ON_KERNELS, RELATIONS, STOCK, Inputs, mlp
+from graphadv.handover import Handover
+from graphadv.swap import take_over
+from graphadv.swap.base import NotAccelerated
+from graphadv_kernels import Adjacency, Graph
+from tests.helpers import ROOT, assert_all_close, assert_close, random_edges
+
+N, WIDTH = 14, 8
+# In no order, with two loops. The last node has no edges, and the one before it only sends.
+EDGES = torch.cat([coalesce(random_edges(N - 2, 50)), torch.tensor([[3, 5, N - 2], [3, 5, 0]])], 1).flip(1)
+
+
+class Tutorial(pyg.MessagePassing):
+    """The GCN of PyG's guide."""
+
+    def __init__(self, width):
+        super().__init__("add")
+        self.lin = nn.Linear(width, width)
+
+    def forward(self, x, edge_index):
+        edge_index, _ = add_self_loops(edge_index, num_nodes=x.size(0))
+        row, col = edge_index
+        scale = degree(col, x.size(0), dtype=x.dtype).pow(-0.5)
+        return self.propagate(edge_index, x=self.lin(x), norm=scale[row] * scale[col])
+
+    def message(self, x_j, norm):
+        return norm.view(-1, 1) * x_j
+
+
+class Molecular(pyg.MessagePassing):
+    """The GCN of OGB's molecule examples."""
+
+    def __init__(self, width):
+        super().__init__("add")
+        self.bond = nn.Linear(EDGE_WIDTH, width)
+
+    def forward(self, x, edge_index, edge_attr):
+        scale = (degree(edge_index[0], x.size(0), dtype=x.dtype) + 1).pow(-0.5)
+        norm = scale[edge_index[0]] * scale[edge_index[1]]
+        return self.propagate(edge_index, x=x, edge_attr=self.bond(edge_attr), norm=norm)
+
+    def message(self, x_j, edge_attr, norm):
+        return norm.view(-1, 1) * torch.relu(x_j + edge_attr)
+
+    def update(self, inputs, x):
+        return inputs + x
+
+
+class Attentive(pyg.MessagePassing):
+    def __init__(self, width):
+        super().__init__("add", flow="target_to_source")
+        self.key = nn.Linear(width, width)
+
+    def forward(self, x, edge_index):
+        return self.propagate(utils.remove_self_loops(edge_index)[0], x=x)
+
+    def message(self, x_i, x_j, index, size_i):
+        return softmax((self.key(x_j) * x_i).sum(-1) / 3, index, num_nodes=size_i).unsqueeze(-1) * x_j.tanh()
+
+
+class ByDegree(pyg.MessagePassing):
+    """Its factors are infinite for nodes without edges."""
+
+    def forward(self, x, edge_index):
+        sent, received = (1 / degree(ids, len(x), x.dtype)[:, None] for ids in edge_index)
+        return self.propagate(edge_index, x=x, sent=sent, received=received)
+
+    def message(self, x_j, sent_j, received_i):
+        return x_j * sent_j * received_i
+
+
+class Doubled(pyg.GCNConv):
+    def forward(self, x, edge_index):
+        return 2 * super().forward(x, edge_index)
+
+    def message(self, x_j, edge_weight):
+        return super().message(x_j, edge_weight).neg()
+
+
+class Empty(pyg.GATConv):
+    pass
+
+
+PLAIN, ATTR, TYPE = (ON_KERNELS[name][1] for name in ("GCNConv", "GINEConv", "RGCNConv"))
+VARIANTS = {
+    "Tutorial": (Tutorial, PLAIN),
+    "Molecular": (Molecular, ATTR),
+    "Attentive": (Attentive, PLAIN),
+    "ByDegree": (lambda w: ByDegree(), PLAIN),
+    "Doubled": (lambda w: Doubled(w, 3), PLAIN),
+    "Empty": (lambda w: Empty(w, 3), PLAIN),
+    "GATConv edges": (lambda w: pyg.GATConv(w, 3, 2, edge_dim=EDGE_WIDTH), ATTR),
+    "GATv2Conv edges": (lambda w: pyg.GATv2Conv(w, 3, 2, edge_dim=EDGE_WIDTH, share_weights=True), ATTR),
+    "GATv2Conv dropout": (lambda w: pyg.GATv2Conv(w, 3, 2, dropout=0.3), PLAIN),
+    "TransformerConv edges": (lambda w: pyg.TransformerConv(w, 3, 2, beta=True, edge_dim=EDGE_WIDTH), ATTR),
+    "TransformerConv dropout": (lambda w: pyg.TransformerConv(w, 3, dropout=0.3), PLAIN),
+    "SuperGATConv dot": (lambda w: pyg.SuperGATConv(w, 3, 2, attention_type="SD"), PLAIN),
+    "GENConv edges": (lambda w: pyg.GENConv(w, w, "mean", edge_dim=EDGE_WIDTH), ATTR),
+    "GeneralConv attention": (lambda w: pyg.GeneralConv(w, 3, heads=2, attention=True), PLAIN),
+    "GeneralConv edges": (lambda w: pyg.GeneralConv(w, 3, EDGE_WIDTH, "mean", directed_msg=False), ATTR),
+    "SAGEConv several": (lambda w: pyg.SAGEConv(w, 3, ["sum", "min", "var"]), PLAIN),
+    "FiLMConv types": (lambda w: pyg.FiLMConv(w, 3, RELATIONS), TYPE),
+    "RGCNConv bases": (lambda w: pyg.RGCNConv(w, 3, RELATIONS, num_bases=2, aggr="sum"), TYPE),
+    "RGCNConv blocks": (lambda w: pyg.RGCNConv(w, 4, RELATIONS, num_blocks=2), TYPE),
+    "GINConv max": (lambda w: pyg.GINConv(mlp(w, 3), aggr="max"), PLAIN),
+}
+FUSED = ON_KERNELS | VARIANTS
+EVERY = FUSED | STOCK
+
+
+def prepared(name):
+    make, call = EVERY[name]
+    stock = make(WIDTH).double()
+    with torch.no_grad():
+        for parameter in stock.parameters():
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return stock, call, Inputs.drawn(EDGES, N, WIDTH, torch.float64)
+
+
+def outcome(layer, call, given):
+    """The output, and the gradients of the inputs and of the parameters."""
+    x, attr = (tensor.detach().requires_grad_() for tensor in (given.x, given.edge_attr))
+    torch.manual_seed(1)
+    out = call(layer, replace(given, x=x, edge_attr=attr))
+    leaves = [x, attr, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
+    return [out, *torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)]
+
+
+def test_the_list_is_pygs_whole_list_and_the_manuals():
+    kinds = {getattr(pyg.conv, name) for name in pyg.conv.__all__} - {pyg.MessagePassing}
+    names = {kind.__name__ for kind in kinds if inspect.isclass(kind) and issubclass(kind, pyg.MessagePassing)}
+    fused = {name.split()[0] for name in ON_KERNELS}
+    assert fused | set(STOCK) | set(NOT_RUN) == names
+    assert len(fused) >= 35
+    table = (ROOT / "docs/layers.md").read_text().split("## Which layers")[1].split("\n## ")[0]
+    rows = [row for row in table.splitlines() if row.startswith("|") and "stock" not in row]
+    assert set(re.findall(r"`(\w+)`", "".join(rows))) & names == fused
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_outputs_and_gradients_match_stock(name):
+    stock, call, given = prepared(name)
+    fast = graphadv.accelerate(copy.deepcopy(stock))
+    if getattr(stock, "cached", False):  # a stock cache passes no gradient
+        stock.cached = False
+    with warnings.catch_warnings(record=True, action="always", category=NotAccelerated) as caught:
+        for _ in range(2):  # the second call finds what the first has cached
+            assert_all_close(outcome(fast, call, given), outcome(stock, call, given))
+    reasons = [str(warning.message).split(": ", 1)[1] for warning in caught if warning.category is NotAccelerated]
+    assert reasons == (["no kernel computes its message"] if name in STOCK else [])
+
+
+@pytest.mark.parametrize("name", [name for name in FUSED if "edges" not in name and EVERY[name][1] is not ATTR])
+def test_nothing_as_large_as_the_messages_is_kept(name):
+    """With many edges, a tensor of edges × width would stand out among those saved for the backward pass."""
+    make, call = EVERY[name]
+    layer, edges, sizes = graphadv.accelerate(make(32)), random_edges(N, 3000), [0]
+    given = Inputs.drawn(edges, N, 32)
+    given.x.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()), lambda _: None):
+        call(layer, given)
+    assert max(sizes) < 3000 * 8
+
+
+CANDIDATES = torch.tensor([[N - 1, 1, 2, N - 2], [4, N - 1, N - 2, 7]])
+
+
+def handed_over(layer, call, given, weight):
+    """The edges come sorted, together with the candidates; `weight` is in the order before that."""
+    edges, listed = torch.cat([EDGES, CANDIDATES], 1), EDGES.shape[1]
+    order = (edges[1] * N + edges[0]).argsort()
+
+    def on_edges(values, mean):
+        return torch.cat([values, values.new_zeros(4, *values.shape[1:])]).double()[order]
+
+    adjacency = Adjacency(Graph(edges[:, order], N), weight[order])
+    handover = Handover(adjacency, EDGES, None, on_edges, listed, unweighted=True)
+    out = call(layer, replace(given, edge_index=handover.alias()))
+    assert layer in handover.reached, handover.missed
+    return out
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY if "dropout" not in name])
+def test_a_handover_reaches_the_layer(name):
+    stock, call, given = prepared(name)
+    fast = copy.deepcopy(stock)
+    assert take_over(fast, "auto") == {}
+    stock.cached = False
+    kept = (torch.rand(EDGES.shape[1]) < 0.7) | (EDGES[0] == EDGES[1]) | (EDGES[1] == N - 3)
+    clean, edited = (torch.cat([mask, torch.zeros(4)]).double() for mask in (torch.ones_like(kept), kept))
+    expected = outcome(stock, call, given)
+    assert_all_close(outcome(fast, lambda layer, given: handed_over(layer, call, given, clean), given), expected)
+
+    edited[-4] = 1  # weights of 0 and 1 remove and add edges
+    attr, kind = (torch.cat([t[kept], torch.zeros_like(t[:1])]) for t in (given.edge_attr, given.edge_type))
+    edges = torch.cat([EDGES[:, kept], CANDIDATES[:, :1]], 1)
+    other = replace(given, edge_index=edges, edge_attr=attr, edge_type=kind)
+    assert_close(handed_over(fast, call, given, edited), call(stock, other))
+    assert_close(call(fast, given), expected[0])
+
+    weight = (torch.rand_like(clean) * 0.3 + 0.6).requires_grad_()
+    step = 1e-3 if name == "ClusterGCNConv" else 1e-6  # its degrees are fp32
+    perturbed = partial(handed_over, fast, call, given)
+    assert torch.autograd.gradcheck(perturbed, weight, eps=step, atol=10 * step, fast_mode=True)
+    gradient = torch.autograd.grad(handed_over(fast, call, given, clean.requires_grad_()).sin().sum(), clean)[0]
+    assert gradient.isfinite().all()
+    assert gradient.any()
