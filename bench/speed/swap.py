@@ -1,53 +1,132 @@
-"""`accelerate` against stock PyG: a forward and a backward pass of its ready-made models."""
+"""`accelerate` against eager and compiled PyG: the time and the memory of a forward and a backward pass."""
 
+import argparse
 import copy
+import ctypes
 import itertools
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch_geometric.nn as pyg
+from torch import nn
 from torch_geometric.loader import DataLoader
 
 import graphadv
-from bench.speed.graphs import graph, molecules, tiny
-from bench.speed.measure import Job, Row, assert_same, extra_gib, interleaved, milliseconds, ratio
+from bench.layers import EDGE_WIDTH, HEADS, ON_KERNELS, STOCK, Inputs, mlp
+from bench.speed.graphs import DEVICE, graph, molecules, tiny
+from bench.speed.measure import Job, Row, assert_same, extra_gib, fastest, hardware, interleaved, markdown, ratio
 
-MODELS = {"GCN": pyg.GCN, "SAGE": pyg.GraphSAGE, "GIN": pyg.GIN, "GAT": pyg.GAT}
 GRAPHS = ("cora", "molecules", "amazon_computers", "arxiv")
+LAYERS = ON_KERNELS | STOCK
 
 
-def passes(kind: str, name: str, device: str) -> tuple[Job, Job]:
-    """The stock and the accelerated pass. On molecules, a call makes one on each of ten new batches of 32."""
+def _gine(inputs: int, hidden: int, layers: int, outputs: int) -> nn.Module:
+    steps: list[Any] = [(nn.Linear(inputs, hidden), "x -> x")]
+    for _ in range(layers):
+        steps += [(pyg.GINEConv(mlp(hidden, hidden), edge_dim=EDGE_WIDTH), "x, edge_index, edge_attr -> x"), nn.ReLU()]
+    return pyg.Sequential("x, edge_index, edge_attr", [*steps, nn.Linear(hidden, outputs)])
+
+
+# From (inputs, hidden, layers, outputs). These read the graph's own features, and single layers drawn ones.
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    "GCN": pyg.GCN,
+    "SAGE": pyg.GraphSAGE,
+    "GIN": pyg.GIN,
+    "GINE": _gine,
+    "GAT": lambda *sizes: pyg.GAT(*sizes[:3], HEADS * (sizes[3] // HEADS + 1), heads=HEADS),
+    "SGC": lambda inputs, hidden, layers, outputs: pyg.SGConv(inputs, outputs, 2, cached=True),
+}
+
+
+def fair_allocator() -> None:
+    """Freed memory stays with the process, so PyG's large temporaries cost no page faults."""
+    mmap_max, trim_threshold, libc = -4, -1, ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+
+
+def subject(kind: str, name: str, device: str) -> tuple[nn.Module, Callable[[Any], Job]]:
+    """A stock model or layer, and its pass. On molecules, a job makes one on each of ten new batches of 32."""
+    torch.manual_seed(0)
     batches = list(itertools.islice(DataLoader(molecules(), 32), 10)) if name == "molecules" else [graph(name)]
-    batches = [batch.clone().to(device) for batch in batches]
-    hidden, layers = (8, 2) if tiny() else (64, 3) if name in ("cora", "molecules") else (128, 3)
-    options = {"heads": 4} if kind == "GAT" else {}
-    outputs = 4 * (int(batches[0].y.max()) // 4 + 1) if kind == "GAT" else int(batches[0].y.max()) + 1
-    stock = MODELS[kind](batches[0].num_features, hidden, layers, outputs, **options).to(device)
+    width = 8 if tiny() else 128 if name in GRAPHS[2:] and kind in MODELS else 64
+    inputs = [Inputs.drawn(batch.edge_index.to(device), batch.num_nodes, width) for batch in batches]
+    if kind in MODELS:
+        stock = MODELS[kind](batches[0].num_features, width, 2 if tiny() else 3, int(batches[0].y.max()) + 1)
+        inputs = [replace(given, x=batch.x.to(device)) for given, batch in zip(inputs, batches, strict=True)]
+        call = LAYERS["GINEConv" if kind == "GINE" else "GCNConv"][1]
+    else:
+        stock, call = LAYERS[kind][0](width), LAYERS[kind][1]
+        for given in inputs:  # as in a hidden layer, but a cached one comes first
+            given.x.requires_grad_("cached" not in kind)
 
-    def one_pass(model: Any, batch: Any) -> torch.Tensor:
+    def one_pass(model: Any, given: Inputs) -> torch.Tensor:
         model.zero_grad()
-        out = model(batch.x, batch.edge_index.clone() if name == "molecules" else batch.edge_index)
-        out.square().mean().backward()
+        given.x.grad = None
+        out = call(model, replace(given, edge_index=given.edge_index.clone()) if name == "molecules" else given)
+        out.backward(out.detach())
         return out.detach()
 
-    def job(model: Any) -> Job:
-        return lambda: [one_pass(model, batch) for batch in batches]
+    return stock.to(device), lambda model: lambda: [one_pass(model, given) for given in inputs]
 
-    return job(stock), job(graphadv.accelerate(copy.deepcopy(stock)))
+
+def accelerated_pass(kind: str, name: str, device: str) -> Job:
+    stock, job = subject(kind, name, device)
+    return job(graphadv.accelerate(stock))
+
+
+def compared(kind: str, name: str, device: str, compiled: bool) -> Row:
+    stock, job = subject(kind, name, device)
+    jobs = {"ours": job(graphadv.accelerate(copy.deepcopy(stock))), "PyG": job(stock)}
+    if compiled:
+        torch.compiler.reset()
+        jobs["PyG compiled"] = job(torch.compile(copy.deepcopy(stock), dynamic=name == "molecules"))
+    large = name in GRAPHS[2:]
+    ours, *theirs = (each() for each in jobs.values())
+    for out in theirs:
+        assert_same(ours, out, 1e-3)
+    del ours, theirs, out
+    times = interleaved(jobs, rounds=1 if tiny() else 3 if large else 15, warm=not large)
+    row: Row = {"graph": name, "model": kind} | {f"{k} ms": 1e3 * statistics.median(t) for k, t in times.items()}
+    row["speed"] = ratio(fastest(times, "PyG"), times["ours"])
+    if large:
+        memory = {label: extra_gib(each, device) for label, each in jobs.items()}
+        row |= {"GiB": memory.pop("ours"), "PyG GiB": min(memory.values())}
+    return row
+
+
+def comparisons(kinds: Sequence[str], graphs: Sequence[str], device: str, compiled: bool) -> Iterator[Row]:
+    fair_allocator()
+    warnings.filterwarnings("ignore", ".* runs as stock PyG")
+    return (compared(kind, name, device, compiled) for name, kind in itertools.product(graphs, kinds))
 
 
 def accelerated(device: str) -> list[Row]:
-    rows = []
-    for name, kind in itertools.product(GRAPHS, MODELS):
-        large, memory = name in GRAPHS[2:], {}
-        passes(kind, name, device)[1]()  # compiles, and is gone with its buffers before memory is measured
-        stock, ours = passes(kind, name, device)
-        found: list[Any] = []
-        for label, job in (("GiB", ours), ("stock GiB", stock)):
-            memory[label] = extra_gib(lambda job=job, found=found: found.append(job()), device)  # type: ignore[misc]
-        assert_same(*found, 1e-3)  # type: ignore[call-arg]
-        times = interleaved({"ours": ours, "stock": stock}, rounds=2 if large else 25, warm=not large)
-        speed = {"ms": milliseconds(times["ours"]), "against stock": ratio(times["stock"], times["ours"])}
-        rows.append({"graph": name, "model": kind} | speed | (memory if large else {}))
-    return rows
+    """PyG's ready-made models. Only molecules have edge features, and only whole graphs can be cached."""
+    whole = comparisons(["GCN", "SAGE", "GIN", "GAT", "SGC"], GRAPHS[:1] + GRAPHS[2:], device, not tiny())
+    return [*whole, *comparisons(["GCN", "SAGE", "GIN", "GINE", "GAT"], ["molecules"], device, not tiny())]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.speed.swap", description=__doc__)
+    parser.add_argument("kinds", nargs="*", help=f"of {', '.join(MODELS | LAYERS)}; by default the layers on kernels")
+    parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=GRAPHS[2:])
+    parser.add_argument("--eager", action="store_true", help="leave out compiled PyG, which is slow to compile")
+    parser.add_argument("--device", default=DEVICE)
+    options = parser.parse_args()
+    if unknown := set(options.kinds) - set(MODELS | LAYERS):
+        parser.error(f"unknown model or layer {unknown.pop()!r}")
+    print(hardware(options.device))
+    ratios = []
+    for row in comparisons(options.kinds or list(ON_KERNELS), options.graphs, options.device, not options.eager):
+        print("\n".join(markdown([row]).splitlines()[2 if ratios else 0 :]), flush=True)
+        ratios.append(row["speed"][0])
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}×")
+
+
+if __name__ == "__main__":
+    main()

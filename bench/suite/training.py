@@ -7,7 +7,7 @@ import torch
 
 import graphadv
 from bench import scale
-from bench.speed import interfaces, swap
+from bench.speed import interfaces
 from bench.speed.epochs import epochs_of, recipe, started
 from bench.speed.graphs import DEVICE, graph, molecules, tiny
 from bench.suite.job import Measured
@@ -51,14 +51,6 @@ class WholeRun(Measured):
 
     def setup(self, name: str) -> None:
         self.warm(partial(graphadv.train_fast, graph(name), progress=False, epochs=4 if tiny() else None))
-
-
-class Accelerated(Measured):
-    param_names: ClassVar = ["model", "graph"]
-    params: ClassVar = [list(swap.MODELS), ["molecules"] if tiny() else swap.GRAPHS]
-
-    def setup(self, kind: str, name: str) -> None:
-        self.warm(swap.passes(kind, name, DEVICE)[1])
 
 
 class Evaluate(Measured):

@@ -141,7 +141,7 @@ def gcn_norm(
         out = scale.index_select(0, inner.index[0]) * scale.index_select(0, inner.index[1])
         out = out if values is None else out * values
         if add_self_loops:
-            on_loops = adjacency.loops(loops, scale.dtype)
+            on_loops: Any = adjacency.loops(loops, scale.dtype)
             if isinstance(inner, Loopless) and (given.scope.static or inner.ids is not None):
                 own = (given.index[0] == given.index[1]) * (1.0 if source.weight is None else source.weight)
                 on_loops = on_loops.index_add(0, given.index[0], own.to(scale.dtype))

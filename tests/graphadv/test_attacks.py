@@ -133,7 +133,7 @@ def test_a_model_that_hides_its_gradient_does_not_look_robust():
             self.conv = pyg.SAGEConv(7, 3, "max")
 
         def forward(self, x, edge_index):
-            return self.conv(x, edge_index)
+            return self.conv(x, edge_index.clone())
 
     with pytest.raises(ValueError, match="no gradient reaches the edges"):
         graphadv.evaluate(Hidden(), DATA, ["prbcd"])

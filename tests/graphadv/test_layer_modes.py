@@ -74,8 +74,10 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("name", MODELS)
+# PyG's own attention layers cannot be scripted like this.
+@pytest.mark.parametrize(
+    ("name", "use"), [(m, u) for m in MODELS for u in USES if u != "script" or m in ("GCN", "SAGE")]
+)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_use(name, use):
     x, (stock, fast) = torch.randn(N, 7), pair(MODELS[name])
