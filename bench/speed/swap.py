@@ -121,7 +121,7 @@ def main() -> None:
     if unknown := set(options.kinds) - set(MODELS | LAYERS):
         parser.error(f"unknown model or layer {unknown.pop()!r}")
     print(hardware(options.device))
-    ratios = []
+    ratios: list[float] = []
     for row in comparisons(options.kinds or list(ON_KERNELS), options.graphs, options.device, not options.eager):
         print("\n".join(markdown([row]).splitlines()[2 if ratios else 0 :]), flush=True)
         ratios.append(row["speed"][0])

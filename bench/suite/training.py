@@ -9,7 +9,7 @@ import graphadv
 from bench import scale
 from bench.speed import interfaces
 from bench.speed.epochs import epochs_of, recipe, started
-from bench.speed.graphs import DEVICE, graph, molecules, tiny
+from bench.speed.graphs import graph, molecules, tiny
 from bench.suite.job import Measured
 from graphadv.adversary.inner import maximise
 
