@@ -54,7 +54,7 @@ def _start(model: Model, view: View, settings: AdversarySettings, key: int) -> l
     parts = []
     if settings.perturb != "features":
         make = settings.attack if callable(settings.attack) else part(PERTURBATIONS[settings.attack])
-        parts.append(make(view.graph, settings, key))
+        parts.append(model.perturbation(make, view.graph, settings, key))
     if settings.perturb != "structure":
         parts.append(FeatureShift(model, view.graph, settings, key))
     return parts

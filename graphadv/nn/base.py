@@ -12,7 +12,7 @@ from graphadv.data.dataset import Dataset
 from graphadv.data.edge_data import as_weights, plain_weights
 from graphadv.data.reading import tensor
 from graphadv.edges import both_ways, sparse_edges
-from graphadv.settings import Settings
+from graphadv.settings import AdversarySettings, Settings
 from graphadv.tasks.base import Loss
 from graphadv.torch_private import frozen
 from graphadv_kernels import Adjacency, Graph
@@ -166,6 +166,9 @@ class Model(nn.Module):
 
     def fit(self, loader: "Loader") -> None:
         """Whatever is taken from the training data before the first epoch."""
+
+    def perturbation(self, make: Any, graph: GraphBatch, settings: AdversarySettings, key: int) -> Any:
+        return make(graph, settings, key)
 
     def connect(self, graph: GraphBatch) -> None:
         """Make sure that a perturbation of the edges will reach the model."""

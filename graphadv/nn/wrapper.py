@@ -27,7 +27,7 @@ from graphadv.torch_private import frozen, statistics_kept, uncompiled
 from graphadv.training.devices import own_random_state
 from graphadv_kernels import Adjacency, Graph
 
-_OPTIONAL = ("edge_weight", "edge_attr", "batch")
+OPTIONAL = ("edge_weight", "edge_attr", "batch")
 
 
 class Wrapper(Model):
@@ -40,17 +40,26 @@ class Wrapper(Model):
     ) -> None:
         super().__init__(undirected, backend)
         self.reasons, self.module = take_over(module, backend) if accelerate else {}, module
-        parameters = inspect.signature(uncompiled(module).forward).parameters
+        self.signature = inspect.signature(uncompiled(module).forward)
+        if hasattr(getattr(module, "signature", None), "param_dict"):  # PyG's Sequential
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            self.signature = inspect.Signature([inspect.Parameter(name, kind) for name in module.signature.param_dict])  # type: ignore[union-attr]
+        parameters = self.signature.parameters
         names = [n for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        if hasattr(module, "signature") and hasattr(module.signature, "param_dict"):  # PyG's Sequential
-            names, parameters = list(module.signature.param_dict), {}  # type: ignore[assignment,arg-type]
         self.takes_data, self.takes_matrix = len(names) == 1, names[1:2] in (["adj_t"], ["adj"])
-        self.takes = [name for name in _OPTIONAL if name in names]
-        self.needs = [n for n in self.takes if n not in parameters or parameters[n].default is inspect.Parameter.empty]
+        self.takes = [name for name in OPTIONAL if name in names]
+        self.needs = [n for n in self.takes if parameters[n].default is inspect.Parameter.empty]
         self.accelerated = accelerate
         self.by_call = False  # whether a perturbation has to go through the module's arguments
         self.zero_is_absent = True
         self.scales_attr = False  # whether the module takes its one column of `edge_attr` for weights
+
+    def bind(self, *args: Any, **kwargs: Any) -> inspect.BoundArguments | None:
+        """These as the module's own arguments, if it takes them."""
+        try:
+            return self.signature.bind(*args, **kwargs)
+        except TypeError:
+            return None
 
     @classmethod
     def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> Model:
@@ -59,9 +68,8 @@ class Wrapper(Model):
     @classmethod
     def shape(cls, settings: Settings) -> tuple[int, int]:
         widths = [len(p) for p in settings.model.parameters() if not nn.parameter.is_lazy(p) and p.dim() == 1]
-        return max(widths, default=settings.hidden), max(
-            sum(hasattr(m, "message") for m in settings.model.modules()), 1
-        )
+        layers = sum(hasattr(module, "message") for module in settings.model.modules())
+        return max(widths, default=settings.hidden), max(layers, 1)
 
     @classmethod
     def reads_edge_attr(cls, dataset: Dataset, module: Any) -> bool:
@@ -185,7 +193,7 @@ class Wrapper(Model):
         return Handover(view.adjacency, edges, weight, view.on_edges, len(coalesced.merge.order), coalesced.unweighted)
 
     def _call(self, view: View, handover: Handover) -> Tensor:
-        given = dict(zip(_OPTIONAL, (handover.edge_weight, view.graph.edge_attr, view.graph.batch), strict=True))
+        given = dict(zip(OPTIONAL, (handover.edge_weight, view.graph.edge_attr, view.graph.batch), strict=True))
         edges = handover.alias()
         if handover.edge_index.requires_grad:  # a matrix, whose values carry the gradient
             edges = handover.edge_index

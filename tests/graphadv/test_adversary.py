@@ -29,14 +29,15 @@ def network(model="gcn", backend="auto", **config):
 
 def distance_from(clean, **settings):
     adversary = graphadv.Adversary(network(), **settings)
-    return adversary.objective.distance(clean, adversary._graph(X, EDGES).view())
+    objective, graph, _ = adversary._prepare((X, EDGES), {})
+    return objective.distance(clean, graph.view())
 
 
 def worst_case(model, x, edges, weight=None, batch=None, **settings):
     """The perturbed view, and the consistency loss on it."""
     adversary = graphadv.Adversary(model, **settings)
-    graph = adversary._graph(x, edges, weight, batch=batch)
-    parts, distance = adversary.objective.attack(graph, None)
+    objective, graph, _ = adversary._prepare((x, edges, weight), {"batch": batch})
+    parts, distance = objective.attack(graph, None)
     view = perturbed(graph.view(), parts)
     return view, distance(model.run(view)).item()
 
@@ -278,7 +279,7 @@ def test_the_triton_inner_loop_never_waits_for_the_device(model):
             return operation(*args, **(kwargs or {}))
 
     adversary, seen = graphadv.Adversary(network(model, "triton").to(device), steps=2), []
-    graph, objective = adversary._graph(X.to(device), EDGES.to(device)), adversary.objective
+    objective, graph, _ = adversary._prepare((X.to(device), EDGES.to(device)), {})
     with Watch():
         objective.consistency(objective.attack(graph, None), objective.model.encoded(graph.view())).backward()
     assert seen
