@@ -7,13 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.speed import chart, epochs, interfaces, kernels, swap
+from bench.speed import chart, epochs, interfaces, kernels, messages, swap
 from bench.speed.graphs import DEVICE, real_data
 from bench.speed.measure import Row, hardware, markdown
 
 SECTIONS: dict[str, Callable[[str], list[Row]]] = {
     "aggregate": kernels.aggregation,
     "kernels": kernels.others,
+    "messages": messages.table,
     "epoch": epochs.arxiv_epoch,
     "epoch-pyg": partial(epochs.arxiv_epoch, names=("PyG", "PyG compiled")),
     "candidates": epochs.candidate_cost,

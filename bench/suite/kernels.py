@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from bench.speed import kernels
+from bench.speed import kernels, messages
 from bench.speed.graphs import DEVICE, graph, tiny
 from bench.suite.job import Measured
 from graphadv_kernels import Graph, aggregate
@@ -26,6 +26,14 @@ class Aggregate(Measured):
         call = partial(aggregate, Graph(data.edge_index.to(DEVICE), data.num_nodes), norm="sym", self_loops=True)
         x = x.detach().requires_grad_(gradients)
         self.warm(partial(kernels.with_gradients, call, upstream, x, weight) if gradients else partial(call, x, weight))
+
+
+class Messages(Measured):
+    param_names: ClassVar = ["graph", "form"]
+    params: ClassVar = [messages.GRAPHS[:1] if tiny() else messages.GRAPHS, messages.FORMS]
+
+    def setup(self, name: str, form: str) -> None:
+        self.warm(messages.jobs(name, form, DEVICE)["ours"])
 
 
 class OtherKernels(Measured):
