@@ -21,7 +21,7 @@ HEADS, WIDTH, TYPES = 4, 16, 8
 
 class Form(NamedTuple):
     ours: Callable[..., Tensor]
-    stock: Callable[..., Tensor]
+    stock: Callable[..., Any]
     shapes: list[tuple[int, ...]]
 
 

@@ -3,13 +3,13 @@ import torch
 from torch_geometric.nn import RGCNConv
 
 from graphadv_kernels import Graph, TypedEdges, aggregate_typed
-from tests.helpers import assert_all_close, rectangular_edges, with_gradients
+from tests.helpers import assert_all_close, with_gradients
 
 
-@pytest.mark.parametrize("edges", [0, 60])
+@pytest.mark.parametrize(("edges", "used"), [(0, 1), (60, 3), (300, 6)])
 @pytest.mark.parametrize("aggr", ["add", "mean"])
-def test_matches_pyg_with_weight_zero_as_a_missing_edge(target, aggr, edges):
-    edge_index, types, kept = rectangular_edges(9, 6, edges), 2 * torch.randint(3, (edges,)), torch.rand(edges) < 0.7
+def test_matches_pyg_with_weight_zero_as_a_missing_edge(target, aggr, edges, used):
+    edge_index, types, kept = torch.randint(6, (2, edges)), torch.randint(used, (edges,)), torch.rand(edges) < 0.7
     layer = RGCNConv(7, 7, 6, aggr=aggr, root_weight=False, bias=False).double()
     inputs = torch.randn(9, 7).double(), layer.weight
 

@@ -37,4 +37,4 @@ def aggregate_messages(
     )
     if graph.backend == "reference" or 0 in row:
         return reference.messages(graph.incoming, *inputs, activation or "identity").to(x.dtype)
-    return messages_op(*inputs, graph.topology, graph.backend, activation or "identity").to(x.dtype)
+    return messages_op(*inputs, graph.topology, graph.backend, activation or "identity")[0].to(x.dtype)

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
-from graphadv_kernels.messages.operator import BY_SOURCE, FORWARD
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, device_function, kernel, task_count
 from graphadv_kernels.runtime.rows import column_tiles, edges_ahead
 from graphadv_kernels.runtime.tasks import task_rows
-from graphadv_kernels.runtime.vectors import exp, given, load, magnitude, prefetch, store, total, where, zeros
+from graphadv_kernels.runtime.vectors import exp, given, load, prefetch, store, total, where, zeros
 
 
 @device_function
 def _identity(z: Any) -> tuple[Any, Any]:
     """Each activation gives its value and its derivative."""
-    return z, 1
+    return z, np.float32(1)
 
 
 @device_function
@@ -29,9 +28,8 @@ def _relu(z: Any) -> tuple[Any, Any]:
 
 @device_function
 def _sigmoid(z: Any) -> tuple[Any, Any]:
-    small = exp(0 - magnitude(z))
-    large = 1 / (1 + small)
-    return where(z > 0, large, small * large), small * large * large
+    active = 1 / (1 + exp(where(z < -80, 80, 0 - z)))
+    return active, active - active * active
 
 
 @device_function
@@ -45,22 +43,22 @@ _ACTIVATIONS = {"identity": _identity, "relu": _relu, "sigmoid": _sigmoid, "tanh
 
 @kernel
 def _walk(
-    dtype: torch.dtype, width: int, step: int, activation: str, has_edge: bool, has_target: bool, has_gain: bool,
+    dtype: torch.dtype, width: int, by_source: bool, activation: str, has_edge: bool, has_target: bool, has_gain: bool,
     has_value: bool,
 ) -> Callable[..., None]:  # fmt: skip
     """One pass of `operator.py` over `width` features from `offset` on. A task owns a range of rows."""
     one, activate = (np.float64 if dtype == torch.float64 else np.float32)(1), _ACTIVATIONS[activation]
-    forward, by_source, ahead = step == FORWARD, step == BY_SOURCE, edges_ahead(width, dtype)
+    ahead = edges_ahead(width, dtype)
 
     def body(
         task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, stride: int, offset: int,
         x: Stored, edge: Stored, target: Stored, gain: Stored, value: Stored, weight: Reals, grad: Stored,
-        first: Stored, second: Stored, dedge: Stored, dweight: Reals,
+        first: Stored, second: Stored, third: Stored, dedge: Stored, dweight: Reals,
     ) -> None:  # fmt: skip
         last_slot = ptr[rows] - 1
         for row in range(*task_rows(ptr, rows, task, tasks)):
             own = row * stride + offset
-            first_sum = second_sum = zeros(x, width)
+            first_sum = second_sum = third_sum = zeros(x, width)
             for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):
                 later = min(slot + ahead, last_slot)
                 soon = col[later] * stride + offset
@@ -88,37 +86,41 @@ def _walk(
                     z += load(target, i, width)
                 active, slope = activate(z)
                 factor = load(value, j, width) if has_value else one
-                if forward:
-                    first_sum += active * factor * strength
-                    continue
-                g = load(grad, i, width)
-                dz = g * strength * factor * slope
+                d = slope * factor * strength
                 if by_source:
-                    first_sum += dz * load(gain, i, width) if has_gain else dz
+                    g = load(grad, i, width)
+                    first_sum += g * d * load(gain, i, width) if has_gain else g * d
                     if has_value:
                         second_sum += g * strength * active
                     if has_edge and given(dedge):
-                        store(dedge, e * stride + offset, dz)
+                        store(dedge, e * stride + offset, g * d)
                     if given(dweight):
                         found = total(g * active * factor)
                         dweight[e] = dweight[e] + found if offset else found
                 else:
-                    first_sum += dz
+                    first_sum += active * factor * strength
+                    if has_target:
+                        second_sum += d
                     if has_gain:
-                        second_sum += dz * sent
+                        third_sum += d * sent
             if given(first):
                 store(first, own, first_sum)
             if given(second):
                 store(second, own, second_sum)
+            if given(third):
+                store(third, own, third_sum)
 
     return body
 
 
-def walk(csr: CSR, step: int, activation: str, inputs: list[Any], grad: Tensor | None, outputs: list[Any]) -> None:
+def walk(
+    csr: CSR, activation: str, inputs: list[Any], grad: Tensor | None, sums: list[Any], dedge: Tensor | None,
+    dweight: Tensor | None,
+) -> None:  # fmt: skip
     x, present = inputs[0], [t is not None for t in inputs[1:5]]
     stride = x.shape[1:].numel()
     for offset, width in column_tiles(stride):
-        _walk(x.dtype, width, step, activation, *present)(
+        _walk(x.dtype, width, grad is not None, activation, *present)(
             task_count((csr.edges + 2 * csr.rows) * (width // 4 + 3)), *csr[:3], csr.rows, stride, offset, *inputs,
-            grad, *outputs,
+            grad, *sums, dedge, dweight,
         )  # fmt: skip

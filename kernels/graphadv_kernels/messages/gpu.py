@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
-from graphadv_kernels.messages.operator import BY_SOURCE
 from graphadv_kernels.runtime import row_tiles
 from graphadv_kernels.runtime.row_tiles import load_rows, read_edges, store_rows, store_total
 from graphadv_kernels.runtime.tiles import read_heads, real_type
@@ -34,9 +33,9 @@ def _activate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
 def messages_kernel(
     plan: tl.tensor, pieces: tl.tensor, col: tl.tensor, eid: tl.tensor, x: tl.tensor, edge: tl.tensor,
     target: tl.tensor, gain: tl.tensor, value: tl.tensor, weight: tl.tensor, grad: tl.tensor, first: tl.tensor,
-    first_partials: tl.tensor, second: tl.tensor, second_partials: tl.tensor, dedge: tl.tensor, dweights: tl.tensor,
-    OUTGOING: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, REAL: tl.constexpr,
-    HEADS: tl.constexpr, FEATURES: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
+    second: tl.tensor, third: tl.tensor, first_partials: tl.tensor, second_partials: tl.tensor,
+    third_partials: tl.tensor, dedge: tl.tensor, dweights: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr,
+    REAL: tl.constexpr, HEADS: tl.constexpr, FEATURES: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """One pass of `operator.py`; without `grad`, the forward one. `dweights` is edges × the parts of a row.
 
@@ -44,14 +43,15 @@ def messages_kernel(
     """
     row, start, length, partial, part = read_heads(plan, pieces, HEADS, PIECES)
     feature = part[:, None, None] * FEATURES + tl.arange(0, FEATURES)[None, None, :]
-    first_sum, second_sum = tl.zeros((PIECES, EDGES, FEATURES), REAL), tl.zeros((PIECES, EDGES, FEATURES), REAL)
+    first_sum = tl.zeros((PIECES, EDGES, FEATURES), REAL)
+    second_sum, third_sum = first_sum, first_sum
     done, longest = 0, tl.max(length)
     while done < longest:
         step = done + tl.arange(0, EDGES)[None, :]
         live = step < length[:, None]
         other, index, strength = read_edges(col, eid, weight, start[:, None] + step, live, REAL)
         j, i = other, tl.broadcast_to(row[:, None], (PIECES, EDGES))
-        if OUTGOING:
+        if grad is not None:
             j, i = i, j
         sent = load_rows(x, j, live, feature, WIDTH, REAL)
         z, factor = sent, strength[:, :, None]
@@ -69,12 +69,13 @@ def messages_kernel(
             message, slope = active * gated, slope * gated
         if grad is None:
             first_sum += message * factor
+            second_sum += slope * factor
+            third_sum += slope * factor * sent
         else:
             g = load_rows(grad, i, live, feature, WIDTH, REAL)
             dz = g * factor * slope
-            first_sum += dz * scale if OUTGOING and gain is not None else dz
-            if second is not None:
-                second_sum += g * factor * active if OUTGOING else dz * sent
+            first_sum += dz if gain is None else dz * scale
+            second_sum += g * factor * active
             if dedge is not None:
                 store_rows(dedge, index, live, feature, WIDTH, dz)
             if dweights is not None:
@@ -84,17 +85,21 @@ def messages_kernel(
         store_total(first, first_partials, row, partial, WIDTH, feature, feature < WIDTH, first_sum)
     if second is not None:
         store_total(second, second_partials, row, partial, WIDTH, feature, feature < WIDTH, second_sum)
+    if third is not None:
+        store_total(third, third_partials, row, partial, WIDTH, feature, feature < WIDTH, third_sum)
 
 
-def walk(csr: CSR, step: int, activation: str, inputs: list[Any], grad: Tensor | None, outputs: list[Any]) -> None:
-    (first, second, dedge, dweight), width = outputs, inputs[0].shape[1:].numel()
+def walk(
+    csr: CSR, activation: str, inputs: list[Any], grad: Tensor | None, sums: list[Any], dedge: Tensor | None,
+    dweight: Any,
+) -> None:  # fmt: skip
+    width, partials = inputs[0].shape[1:].numel(), [row_tiles.scratch_for(csr, out) for out in sums]
     parts, features = row_tiles.column_parts(width)
-    first_partials, second_partials = (row_tiles.scratch_for(csr, out) for out in (first, second))
     dweights = dweight if dweight is None or parts == 1 else dweight.new_empty(csr.edges, parts)
     row_tiles.over_rows(
-        messages_kernel, csr, parts, features, csr.col, csr.eid, *inputs, grad, first, first_partials, second,
-        second_partials, dedge, dweights, step == BY_SOURCE, activation, width, real_type(inputs[0]),
+        messages_kernel, csr, parts, features, csr.col, csr.eid, *inputs, grad, *sums, *partials, dedge, dweights,
+        activation, width, real_type(inputs[0]),
     )  # fmt: skip
-    row_tiles.join_all(csr, (first_partials, first), (second_partials, second))
+    row_tiles.join_all(csr, *zip(partials, sums, strict=True))
     if dweights is not dweight:
         torch.sum(dweights, 1, out=dweight)

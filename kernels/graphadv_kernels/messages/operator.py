@@ -1,16 +1,18 @@
 """The operator of elementwise messages, and its derivatives.
 
-One kernel, `walk`, is all three passes. For an edge e from j to i, with z the activation's argument
-and g the gradient of out[i], dz = w · g · value[j] · act′(z). Each pass makes two sums over a row:
+One kernel, `walk`, is both passes. For an edge e from j to i, with z the activation's argument and g
+the gradient of out[i], let d = w · value[j] · act′(z). Each pass makes up to three sums over a row:
 
-    pass       over      first                        second                       for each edge
-    FORWARD    incoming  out = Σ w · act · value[j]
-    BY_SOURCE  outgoing  dx = Σ dz · gain[i]          dvalue = Σ w · g · act       dedge = dz, and dw
-    BY_TARGET  incoming  dtarget = Σ dz               dgain = Σ dz · x[j]
+    over incoming edges   out = Σ w · act · value[j]   Σ d                       Σ d · x[j]
+    over outgoing edges   dx = Σ g · d · gain[i]       dvalue = Σ g · w · act
+
+The forward pass keeps its last two sums, as g times them is the gradient of `target` and of `gain`.
+The backward pass also writes each edge's dedge = g · d and dw = ⟨g, act · value[j]⟩.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import directions
@@ -19,34 +21,37 @@ from graphadv_kernels.runtime.backends import bodies
 from graphadv_kernels.runtime.derivatives import contiguous, fused_operator, room_for
 from graphadv_kernels.runtime.memory import empty
 
-FORWARD, BY_SOURCE, BY_TARGET = range(3)
+
+def _shapes(x: Tensor, edge: Any, target: Any, gain: Any, value: Any, weight: Any, topology: Any, *_: Any) -> list[Any]:
+    return [(0,) if t is None else (directions(topology)[0].rows, *x.shape[1:]) for t in (x, target, gain)]
 
 
 def _messages(
     x: Tensor, edge: Tensor | None, target: Tensor | None, gain: Tensor | None, value: Tensor | None,
     weight: Tensor | None, topology: list[Tensor | None], backend: str, activation: str,
-) -> Tensor:  # fmt: skip
-    incoming, inputs = directions(topology)[0], contiguous(x, edge, target, gain, value, weight)
-    out = empty((incoming.rows, *x.shape[1:]), x)
-    bodies("messages", backend).walk(incoming, FORWARD, activation, inputs, None, [out, None, None, None])
-    return out
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    inputs = contiguous(x, edge, target, gain, value, weight)
+    out, by_target, by_gain = (empty(shape, x) for shape in _shapes(x, edge, target, gain, value, weight, topology))
+    sums = [out, None if target is None else by_target, None if gain is None else by_gain]
+    bodies("messages", backend).walk(directions(topology)[0], activation, inputs, None, sums, None, None)
+    return out, by_target, by_gain
 
 
-def _messages_fake(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(directions(rest[5])[0].rows, *x.shape[1:])
+def _messages_fake(*inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(inputs[0].new_empty(shape) for shape in _shapes(*inputs))
 
 
 def _gradients(
     grad: Tensor, saved: list[Tensor | None], wanted: list[bool], topology: list[Tensor | None], backend: str,
     activation: str,
 ) -> list[Tensor]:  # fmt: skip
-    grad, *inputs = contiguous(grad, *saved)
-    (incoming, outgoing), walk = directions(topology), bodies("messages", backend).walk
+    grad, *inputs, by_target, by_gain = contiguous(grad, *saved)
     dx, dedge, dtarget, dgain, dvalue, dweight = grads = room_for(inputs, wanted)
-    passes = (outgoing, BY_SOURCE, [dx, dvalue, dedge, dweight]), (incoming, BY_TARGET, [dtarget, dgain, None, None])
-    for csr, step, outputs in passes:
-        if any(output is not None for output in outputs):
-            walk(csr, step, activation, inputs, grad, outputs)
+    outgoing = directions(topology)[1]
+    bodies("messages", backend).walk(outgoing, activation, inputs, grad, [dx, dvalue, None], dedge, dweight)
+    for slopes, out in ((by_target, dtarget), (by_gain, dgain)):
+        if out is not None:
+            torch.mul(grad, slopes, out=out)
     return [g for g in grads if g is not None]
 
 

@@ -1,9 +1,12 @@
 """Aggregation over typed edges, as `aggregate` on graphs that have a row for each target and type."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate import aggregate
+from graphadv_kernels.dense import dense
 from graphadv_kernels.graph import MAX_SIZE, Graph
 from graphadv_kernels.graph.build import unsorted
 from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
@@ -31,7 +34,6 @@ class TypedEdges:
             raise ValueError(f"edge_type holds {int(types[wrong][0])}, but types must be in [0, {num_types})")
         self._types = types.masked_fill(wrong, -MAX_SIZE)  # a traced program refuses these as node ids
         self._every_pair: Graph | None = None
-        self._used_pairs: tuple[Graph, Graph, list[int]] | None = None
 
     def aggregate(self, x: Tensor, edge_weight: Tensor | None = None, mean: bool = False) -> Tensor:
         """See `aggregate_typed`."""
@@ -47,28 +49,33 @@ class TypedEdges:
     def transform(self, x: Tensor, matrices: Tensor, edge_weight: Tensor | None = None, mean: bool = False) -> Tensor:
         """Σₜ aggregate(x)[:, t] @ matrices[t], as in R-GCN. `matrices` is types × width × outputs.
 
-        Only the pairs of target and type that have an edge take memory and time, except under a
-        tracer, where shapes cannot depend on the types.
+        Where most pairs of a target and a type have no edge, only the others take memory and time. That
+        is not so under a tracer, where shapes cannot depend on the types.
         """
         if x.dim() != 2 or matrices.dim() != 3 or matrices.shape[:2] != (self.num_types, x.shape[1]):
             raise ValueError(
                 f"x must be sources × width and matrices {self.num_types} types × width × outputs, "
                 f"not {tuple(x.shape)} and {tuple(matrices.shape)}"
             )
-        if _is_symbolic(x):
-            return self.aggregate(x, edge_weight, mean).flatten(1) @ matrices.flatten(0, 1)
-        if self._used_pairs is None:
-            self._used_pairs = self._find_pairs()
+        backend = self.graph.backend
+        if _is_symbolic(x) or self._used_pairs is None:
+            return dense(self.aggregate(x, edge_weight, mean).flatten(1), matrices.flatten(0, 1).T, backend=backend)
         into_pairs, into_targets, counts = self._used_pairs
         sums = aggregate(into_pairs, x, edge_weight, "row" if mean else None)
-        products = [part @ matrix for part, matrix in zip(sums.split(counts), matrices.unbind(), strict=True)]
+        products = [dense(a, b.T, backend=backend) for a, b in zip(sums.split(counts), matrices.unbind(), strict=True)]
         return aggregate(into_targets, torch.cat(products))
 
-    def _find_pairs(self) -> tuple[Graph, Graph, list[int]]:
-        """Graphs from the sources to the pairs in use and on to the targets, and each type's number of pairs."""
+    @cached_property
+    def _used_pairs(self) -> tuple[Graph, Graph, list[int]] | None:
+        """Graphs from the sources to the pairs in use and on to the targets, and each type's number of pairs.
+
+        That way each pair in use has two rows, its sum and its product. None if a row for every pair is no more.
+        """
         source, target = self.graph.incoming.ends()
         sources, targets = self.graph.num_sources, self.graph.num_targets
         pairs, pair = (self._types * targets + target).unique(return_inverse=True)
+        if 2 * len(pairs) >= targets * self.num_types:
+            return None
         counts = (pairs // targets).bincount(minlength=self.num_types).tolist()
         onward = self._link(torch.arange(len(pairs), device=pairs.device), pairs % targets, (len(pairs), targets))
         return self._link(source, pair, (sources, len(pairs))), onward, counts
