@@ -76,7 +76,10 @@ class GraphBatch:
         graph = self.adjacency.graph
         nodes = torch.arange(graph.num_targets, device=graph.device)
         batch = torch.zeros_like(nodes) if self.batch is None else self.batch
-        shape = len(nodes), self.graphs or int(batch.max()) + 1
+        shape: Any = (
+            graph.num_targets,
+            self.graphs or (batch.max() if torch.jit.is_tracing() else batch.max().item()) + 1,
+        )
         return Graph(torch.stack([nodes, batch]), shape, graph.backend, check=self.graphs is None)
 
 

@@ -49,16 +49,19 @@ class Model(nn.Module):
     def __init__(self, undirected: bool = False, backend: str = "auto") -> None:
         super().__init__()
         self.undirected, self.backend = undirected, backend
+        self.edge_mask: Any = None  # for explainers, in a model that has no PyG layers
         self.probe: nn.Linear | None = None  # on top of embeddings that were learned without labels
 
     def forward(
-        self, x: Tensor | None, edge_index: Tensor | Graph, edge_weight: Tensor | None = None, *,
+        self, x: Tensor | None, edge_index: Tensor | Graph, edge_weight: Tensor | None = None,
         edge_attr: Tensor | None = None, batch: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """Logits, or values for regression: a row for each node, or for each graph of `batch`.
 
         The inputs may be on any device, and the answer is on that of the first.
         """
+        if self.edge_mask is not None and self.edge_mask.explain:
+            edge_weight = self.edge_mask(edge_weight, edge_index)
         given: list[Any] = [x, edge_index, edge_weight, edge_attr, batch]
         if needs_reference(*given) or is_traced(*given):  # there are no values to check
             return self.output(self.run(self.graph(x, edge_index, edge_weight, edge_attr, batch).view()))

@@ -50,7 +50,10 @@ class BuiltIn(Model):
     rescales_edges: ClassVar[bool] = False  # then it has to see each edge, which rules out every pair
 
     def __init__(self, config: Any, backend: str = "auto") -> None:
+        from graphadv.nn.explain import EdgeMask  # PyG is slow to import
+
         super().__init__(config.undirected, backend)
+        self.edge_mask = EdgeMask()
         self.config, hidden = config, config.hidden
         first, last = hidden if config.categories else config.features, hidden if config.graph_level else config.outputs
         self.widths = [first, *[hidden] * (config.layers - 1), last]

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from graphadv.nn.features import Features, linear
 from graphadv.nn.stack import Layer, Stack
-from graphadv_kernels import Adjacency
-from graphadv_kernels.edge_softmax import attention
+from graphadv_kernels import Adjacency, attend
+from graphadv_kernels.dense import dense
 
 
 class GATLayer(Layer):
@@ -21,11 +21,13 @@ class GATLayer(Layer):
         return linear(x, self.weight, None, backend), None, rows
 
     def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
+        # Each head's dot products, as one product with a block-diagonal matrix.
+        blocks = torch.eye(self.attend.shape[1], device=x.device)[:, :, None] * self.attend[:, :, None]
+        source, target = dense(x, blocks.reshape(-1, x.shape[1]), backend=adjacency.graph.backend).chunk(2, 1)
         x = x.unflatten(1, self.attend.shape[1:])
-        source, target = torch.einsum("nhc,shc->snh", x, self.attend.to(x.dtype))
-        on_edges, on_loops = attention(adjacency, source, target, slope=0.2, self_loops=True)
-        return Adjacency(adjacency.graph, on_edges).aggregate(x, None, on_loops).flatten(1)
+        graph, weight = adjacency.graph, adjacency.sparse_weight()
+        return attend(graph, x, source, target, "additive", edge_weight=weight, self_loops=True).flatten(1)
 
 
 class GAT(Stack):
-    layer, edge_bytes, rescales_edges = GATLayer, 96, True
+    layer, edge_bytes, rescales_edges = GATLayer, 16, True

@@ -90,6 +90,6 @@ class Stack(BuiltIn):
             raise ValueError("edge_attr is missing, but the model was trained with edge features")
         dtype = sum_dtype(self.dtype)
         attr = one_hot(attr, config.edge_categories, dtype) if config.edge_categories else attr
-        attr = view.on_edges(attr.to(dtype).reshape(len(attr), config.edge_features))
+        attr = view.on_edges(attr.to(dtype).reshape(-1, config.edge_features))
         attr = attr if weight is None else attr * weight[:, None].to(dtype)
         return sum_rows(attr, graph.incoming, graph.backend).to(self.dtype)

@@ -120,7 +120,7 @@ class Wrapper(Model):
     def graph(self, *inputs: Any, as_given: bool = False) -> GraphBatch:  # type: ignore[override]
         graph = super().graph(*inputs, as_given=as_given)  # type: ignore[misc]
         edges = graph.edge_index.edge_index() if isinstance(graph.edge_index, Graph) else graph.edge_index.long()
-        return replace(graph, edge_index=self._edges(edges, graph.edge_weight, len(graph.x)))
+        return replace(graph, edge_index=self._edges(edges, graph.edge_weight, graph.x.shape[0]))
 
     def _edges(self, edge_index: Tensor, weight: Tensor | None, nodes: int) -> Tensor:
         """In the form that the module takes."""

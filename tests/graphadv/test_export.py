@@ -1,0 +1,69 @@
+"""A trained model leaves the library as a traced or an ONNX file, and PyG's explainers explain its edges."""
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch_geometric.data import Batch
+from torch_geometric.explain import Explainer, GNNExplainer
+
+from graphadv.data.synthetic import planted_graph
+from tests.graphadv.test_graph_tasks import GRAPHS, fit
+from tests.helpers import assert_close, changed, run_python, train
+
+DATA, LATER = planted_graph(100, features=7, classes=3), planted_graph(70, features=7, classes=3, seed=1)
+HALF = LATER.edge_index[:, : LATER.num_edges * 2 // 3]  # with repeats, and with some pairs in one direction only
+RUNS = {
+    "default": {},
+    "undirected": {"undirected": True},
+    **{name: {"model": name} for name in ("gated", "gcn", "sage", "gin", "gat")},
+    "own": {"model": pyg.GraphSAGE(7, 7, 2, 3)},
+}
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_a_traced_model_runs_on_another_graph_without_the_library(tmp_path):
+    for name, settings in RUNS.items():
+        model = train(DATA, epochs=2, hidden=7, **settings).model
+        torch.jit.trace(model, (DATA.x, DATA.edge_index)).save(tmp_path / f"{name}.pt")
+        torch.save((LATER.x, HALF, model(LATER.x, HALF)), tmp_path / f"{name}.io")
+    code = """
+        import sys, torch
+        sys.modules.update(graphadv=None, graphadv_kernels=None)
+        for name in sys.argv[2:]:
+            *inputs, expected = torch.load(f"{sys.argv[1]}/{name}.io")
+            print(torch.allclose(torch.jit.load(f"{sys.argv[1]}/{name}.pt")(*inputs), expected, atol=1e-4))
+        """
+    assert dict(zip(RUNS, run_python(code, tmp_path, *RUNS).split(), strict=True)) == dict.fromkeys(RUNS, "True")
+
+
+def test_a_model_of_graphs_is_traced():
+    model = fit(GRAPHS, epochs=1).model
+    one, other = (
+        {name: batch[name] for name in ("x", "edge_index", "edge_attr", "batch")}
+        for batch in map(Batch.from_data_list, (GRAPHS[:3], GRAPHS[3:9]))
+    )
+    assert_close(torch.jit.trace(model, example_kwarg_inputs=one)(**other), model(**other), torch.float32)
+
+
+def test_onnx(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model, size = train(DATA, epochs=2, hidden=7, undirected=True).model, torch.export.Dim.DYNAMIC
+    torch.onnx.export(model, (DATA.x, DATA.edge_index), tmp_path / "m.onnx", dynamic_shapes=({0: size}, {1: size}))
+    (out,) = runtime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": LATER.x.numpy(), "edge_index": HALF.numpy()})
+    assert_close(torch.from_numpy(out), model(LATER.x, HALF), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["default", "undirected", "own"])
+def test_an_explainer_finds_the_edges_that_matter(name):
+    data = changed(
+        DATA, edge_index=lambda edges: torch.cat([edges[:, (edges != 3).all(0)], torch.tensor([[5], [3]])], 1)
+    )
+    model = train(data, epochs=4, hidden=7, **RUNS[name]).model
+    before, kind = model(data.x, data.edge_index), {"mode": "regression", "task_level": "node"}
+    explainer = Explainer(model, GNNExplainer(epochs=3), "model", kind, edge_mask_type="object")
+    assert explainer(data.x, data.edge_index, index=3).edge_mask[-1] > 0
+    cut = explainer.get_masked_prediction(data.x, data.edge_index, edge_mask=(data.edge_index[1] != 3).float())
+    if name != "own":  # a stock mean still counts a masked edge
+        assert_close(cut, model(data.x, data.edge_index[:, :-1]), torch.float32)
+    assert not torch.allclose(cut[3], before[3])
+    assert torch.equal(model(data.x, data.edge_index), before)
