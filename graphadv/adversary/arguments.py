@@ -186,7 +186,7 @@ def _edges_of(layer: Any, args: Any, kwargs: Any, named: dict[tuple[Any, ...], T
             continue
         ends = (x[path[-1][0]], x[path[-1][-1]]) if isinstance(x, Mapping) else (x, x) if isinstance(x, Tensor) else x
         counts = [None if end is None else end.shape[layer.node_dim if end.dim() > 1 else 0] for end in ends]
-        size = [a or b or counts[0] for a, b in zip(given.get("size") or (None, None), counts, strict=True)]
+        size: Any = [a or b or counts[0] for a, b in zip(given.get("size") or (None, None), counts, strict=True)]
         sizes = (size[0], size[1]) if layer.flow == "source_to_target" else (size[1], size[0])
         bipartite = sizes[0] != sizes[1] or (ends[1] is not None and ends[0] is not ends[1])
         yield Edges(
@@ -195,4 +195,4 @@ def _edges_of(layer: Any, args: Any, kwargs: Any, named: dict[tuple[Any, ...], T
             sizes,
             bipartite,
             (batches.get(sizes[0]), batches.get(sizes[1])),
-        )  # type: ignore[arg-type]
+        )

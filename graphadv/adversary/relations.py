@@ -1,6 +1,7 @@
 """One kind of edge among a model's arguments, in the form that a perturbation works on."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -89,7 +90,7 @@ class Relation:
             adjacency = view.adjacency if graph is None else Adjacency(graph, view.adjacency.sparse_weight()[at])  # type: ignore[index]
             return Handover(adjacency, edges.given, edges.weight, on_edges, self.count, self.unweighted)
 
-        halves = self.halves or [(slice(None), None)]
+        halves: list[Any] = self.halves or [(slice(None), None)]
         return [handover(edges, *half) for edges, half in zip(self.types, halves, strict=True)]
 
 
