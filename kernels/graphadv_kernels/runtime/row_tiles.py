@@ -4,6 +4,7 @@ A program owns PIECES pairs of a piece and a head, and a step holds PIECES × ED
 of each operand. Kernels without heads cut wide rows into parts, which then count as heads.
 """
 
+from functools import cache
 from typing import Any
 
 import triton
@@ -28,7 +29,13 @@ def _shape(features: int, pairs: int) -> dict[str, int]:
     if tiles.INTERPRETED:
         return {"PIECES": min(triton.next_power_of_2(pairs), max(4096 // features, 1)), "EDGES": 64}
     slots = min(max(1024 // features, 1), 64)
-    return {"PIECES": max(slots // 4, 1), "EDGES": min(slots, 4), "num_warps": max(features // 256, 4)}
+    return {"PIECES": max(slots // 4, 1), "EDGES": min(slots, 4), "num_warps": max(features // 256, 4), **_registers()}
+
+
+@cache
+def _registers() -> dict[str, int]:
+    """Without a limit, NVIDIA's assembler aims at a round number of registers, and spills to reach it."""
+    return {"maxnreg": 255} if triton.runtime.driver.active.get_current_target().backend == "cuda" else {}
 
 
 def over_rows(kernel: Any, csr: CSR, heads: int, features: int, *arguments: Any, joins: bool = False) -> None:
