@@ -8,10 +8,10 @@ from graphadv_kernels.aggregate.hops import FUSED_WIDTH, FusedHops, hop_by_hop
 from graphadv_kernels.aggregate.operator import aggregate_op, edge_dot_op
 from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.graph import Graph
+from graphadv_kernels.graph.checks import check_floats
 from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float64, torch.float16)
 _Factors = tuple[Tensor | None, Tensor | None, Tensor | None]
 _POWERS = {"sym": -0.5, "row": -1.0}
 
@@ -150,18 +150,12 @@ class Adjacency:
 
 def check_values(name: str, values: Tensor, graph: Graph, count: int, of: str, dims: tuple[int, int]) -> None:
     """Refuse anything but a dense float tensor on the graph's device with `count` rows."""
-    if not isinstance(values, Tensor) or values.layout != torch.strided:
-        kind = values.layout if isinstance(values, Tensor) else type(values).__name__
-        raise ValueError(f"{name} must be a dense tensor, not {kind}")
-    if values.dtype not in _FLOATS:
-        raise ValueError(f"{name} must be floating point, not {values.dtype}")
+    check_floats(name, values, graph)
     if values.dim() not in dims:
         shape = tuple(values.shape)
         raise ValueError(f"{name} must have {dims[0]} or {dims[1]} dimensions, not shape {shape}")
     if not torch.jit.is_tracing() and values.shape[0] != count:
         raise ValueError(f"{name} has {values.shape[0]} rows, but the graph has {count} {of}")
-    if values.device != graph.device:
-        raise ValueError(f"{name} is on {values.device}, but the graph is on {graph.device}")
 
 
 def _per_head(factor: Tensor | None, x: Tensor) -> Tensor | None:
