@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch_geometric.utils import softmax
 
-from graphadv_kernels import Adjacency, Graph, edge_softmax
-from graphadv_kernels.edge_softmax import attention
+from graphadv_kernels import Graph, edge_softmax
 from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, random_edges, with_gradients
 
 
@@ -31,22 +30,22 @@ def test_weight_zero_is_a_missing_edge_even_with_a_huge_score(target):
 
 
 @pytest.mark.parametrize("name", ["hub", "loop twice", "zero degree"])
-def test_attention_with_loops_to_second_order(fused, name):
+def test_second_derivatives(fused, name):
     edge_index, nodes, _ = HARD_GRAPHS[name]
-    tensors = *torch.randn(2, nodes, 2).double(), torch.rand(edge_index.shape[1]).double()
+    tensors = torch.randn(edge_index.shape[1], 2).double(), torch.rand(edge_index.shape[1]).double()
 
     def run(backend, device):
-        source, target, weight = leaves = [t.to(device).requires_grad_() for t in tensors]
-        shares = attention(Adjacency(Graph(edge_index.to(device), nodes, backend), weight), source, target, 0.2, True)
-        first = torch.autograd.grad(sum(s.square().sum() for s in shares), leaves, create_graph=True)
-        return *shares, *first, *torch.autograd.grad(sum(g.sin().sum() for g in first), leaves)
+        leaves = [t.to(device).requires_grad_() for t in tensors]
+        out = edge_softmax(Graph(edge_index.to(device), nodes, backend), *leaves)
+        first = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        return out, *first, *torch.autograd.grad(sum(g.sin().sum() for g in first), leaves)
 
     assert_all_close(run(*fused), run("reference", "cpu"))
 
 
 def test_opcheck_and_half_precision(fused):
     graph = Graph(random_edges(6, 20, loops=True).to(fused.device), 6, fused.backend)
-    tensors = [torch.rand(s, device=fused.device, requires_grad=True) for s in ((20, 2), (20,), (6, 2))]
+    tensors = [torch.rand(s, device=fused.device, requires_grad=True) for s in ((20, 2), (20,))]
     report = torch.library.opcheck(torch.ops.graphadv.edge_softmax, (*tensors, list(graph.incoming), fused.backend))
     assert set(report.values()) == {"SUCCESS"}
     assert_close(edge_softmax(graph, tensors[0].bfloat16()), edge_softmax(graph, tensors[0]), torch.bfloat16)

@@ -1,6 +1,5 @@
 """The edge softmax in Triton."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,9 +12,8 @@ from graphadv_kernels.runtime.tiles import edge_ids, read_heads, store_sum
 
 @triton.jit(do_not_specialize=["pieces"])
 def edge_softmax_kernel(
-    plan: tl.tensor, pieces: tl.tensor, col: tl.tensor, eid: tl.tensor, scores: tl.tensor,
-    weight: tl.tensor, loops: tl.tensor, tops: tl.tensor, totals: tl.tensor, partials: tl.tensor,
-    on_edges: tl.tensor, on_loops: tl.tensor, PHASE: tl.constexpr, LIMIT: tl.constexpr,
+    plan: tl.tensor, pieces: tl.tensor, eid: tl.tensor, scores: tl.tensor, weight: tl.tensor, tops: tl.tensor,
+    totals: tl.tensor, partials: tl.tensor, out: tl.tensor, PHASE: tl.constexpr, LIMIT: tl.constexpr,
     HEADS: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Phase 0 finds each row's top score, phase 1 its sum, and phase 2 writes the attention.
@@ -28,16 +26,11 @@ def edge_softmax_kernel(
     NOTHING: tl.constexpr = -float("inf")
     found = tl.full((PIECES, EDGES), NOTHING if PHASE == 0 else 0.0, REAL)
     if PHASE > 0:
-        own = tl.full((PIECES,), NOTHING, REAL)
-        if loops is not None:
-            own = tl.load(loops + node, used, other=NOTHING)
-        top = tl.maximum(tl.load(tops + node, used, other=0), own)
+        top = tl.load(tops + node, used, other=0)
         top = tl.where(top == NOTHING, 0, top)
     if PHASE == 2:
-        own = tl.exp(own - top)
-        total = tl.load(totals + node, used, other=0) + own
+        total = tl.load(totals + node, used, other=0)
         inverse = tl.where(total == 0, 0, 1 / tl.where(total == 0, 1, total))
-        tl.store(on_loops + node, own * inverse, used)
 
     done, longest = 0, tl.max(length)
     while done < longest:
@@ -47,17 +40,15 @@ def edge_softmax_kernel(
         score, strength = tl.load(scores + edge * HEADS + head[:, None], live, other=NOTHING), live.to(REAL)
         if weight is not None:
             strength = tl.load(weight + edge, live, other=0)
-        if loops is not None:
-            score = tl.where(tl.load(col + slot, live, other=0) == row[:, None], NOTHING, score)
         if PHASE == 0:
-            found = tl.maximum(found, tl.where(strength > 0, score, NOTHING))
+            found = tl.maximum(found, tl.where(strength != 0, score, NOTHING))
         else:
             gap = score - top[:, None]
             term = tl.exp(tl.where(gap > LIMIT, LIMIT, gap))
             if PHASE == 1:
                 found += term * strength
             else:
-                tl.store(on_edges + edge * HEADS + head[:, None], term * inverse[:, None], live)
+                tl.store(out + edge * HEADS + head[:, None], term * inverse[:, None], live)
         done += EDGES
     if PHASE == 0:
         store_sum(tops, partials, row, partial, HEADS, head, tl.max(found, 1), used)
@@ -65,18 +56,13 @@ def edge_softmax_kernel(
         store_sum(totals, partials, row, partial, HEADS, head, tl.sum(found, 1), used)
 
 
-def fill_factors(
-    csr: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor | None, on_edges: Tensor,
-    on_loops: Tensor,
-) -> None:  # fmt: skip
+def fill_factors(csr: CSR, scores: Tensor, weight: Tensor | None, out: Tensor) -> None:
     heads = scores.shape[1]
-    sums = torch.empty_like(on_loops), torch.empty_like(on_loops)
+    sums = scores.new_empty(csr.rows, heads), scores.new_empty(csr.rows, heads)
     partials = tiles.scratch(csr, scores, heads)
     with tiles.on_device(scores):
         for phase in range(3):
-            tiles.over_heads(
-                edge_softmax_kernel, csr, heads, csr.col, csr.eid, scores, weight, loops, *sums, partials,
-                on_edges, on_loops, phase, EXPONENT_LIMIT,
-            )  # fmt: skip
+            arguments = csr.eid, scores, weight, *sums, partials, out, phase, EXPONENT_LIMIT
+            tiles.over_heads(edge_softmax_kernel, csr, heads, *arguments)
             if phase < 2:
                 tiles.join(csr, partials, sums[phase], maximum=phase == 0)

@@ -4,25 +4,8 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate.reference import scatter_sum
-from graphadv_kernels.graph.csr import CSR
 
 EXPONENT_LIMIT = 40.0  # only an edge of weight 0 can score above its row's maximum
-
-
-def factors(incoming: CSR, scores: Tensor, weight: Tensor | None, loops: Tensor | None) -> tuple[Tensor, Tensor]:
-    source, target = incoming.ends()
-    weight = (torch.ones_like(scores[:, 0]) if weight is None else weight)[:, None]
-    if loops is None:
-        loops = scores.new_full((incoming.rows, scores.shape[1]), -torch.inf)
-    else:
-        scores = scores.masked_fill((source == target)[:, None], -torch.inf)
-    present = scores.detach().masked_fill(weight <= 0, -torch.inf)
-    top = loops.detach().scatter_reduce(0, target[:, None].expand_as(scores), present, "amax")
-    top = top.masked_fill(top == -torch.inf, 0)
-    on_edges, on_loops = (scores - top[target]).clamp(max=EXPONENT_LIMIT).exp(), (loops - top).exp()
-    total = on_loops.index_add(0, target, weight * on_edges)
-    total = total.masked_fill(total == 0, torch.inf)
-    return on_edges / total[target], on_loops / total
 
 
 def softmax_factors(scores: Tensor, weight: Tensor, target: Tensor, rows: int) -> Tensor:
