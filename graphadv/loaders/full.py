@@ -12,13 +12,23 @@ from graphadv.data.dataset import Dataset
 from graphadv.loaders.base import Loader, Step, pick
 from graphadv.nn.base import Model, Prediction
 from graphadv_kernels import Graph
+from graphadv_kernels.graph.locality import community_order
+from graphadv_kernels.runtime.memory import empty
 
 _REORDER_FROM = 50_000  # nodes; the activations of fewer stay in the cache in any order
 
 
+def check_ids(dataset: Dataset) -> None:
+    """Names a bad id before it is used as an index."""
+    if dataset.edge_index.numel():
+        least, greatest = torch.aminmax(dataset.edge_index)
+        if least < 0 or greatest >= dataset.nodes:
+            Graph(dataset.edge_index, dataset.nodes)
+
+
 def visible_edges(dataset: Dataset) -> tuple[Tensor, Tensor]:
     """Which nodes inductive training may see, and the positions of the edges among them."""
-    Graph(dataset.edge_index, dataset.nodes)  # names a bad id before it is used as an index
+    check_ids(dataset)
     visible = torch.ones(dataset.nodes, dtype=torch.bool, device=dataset.edge_index.device)
     visible[dataset.split["test"]] = False
     return visible, visible[dataset.edge_index].all(0).nonzero()[:, 0]
@@ -46,9 +56,8 @@ class FullBatch(Loader):
         dataset, order = self.dataset, None
         edge_index, *on_edges = dataset.edge_index, dataset.edge_weight, dataset.edge_attr
         if self.model.built_in and dataset.nodes >= _REORDER_FROM:
-            from graphadv_kernels.graph.locality import breadth_first_order
-
-            order = breadth_first_order(edge_index, dataset.nodes).long()
+            check_ids(dataset)
+            order = community_order(edge_index, dataset.nodes)
         if self.settings.inductive:
             visible, kept = visible_edges(dataset)
             order = self.position if order is None else order
@@ -57,7 +66,8 @@ class FullBatch(Loader):
         if order is None:
             return self.x, edge_index, *on_edges
         self.position = torch.full_like(self.position, -1).index_copy_(0, order, torch.arange(len(order)))
-        renumbered = pick(self.position.int(), edge_index.flatten()).view(2, -1)
+        position = self.position.to(edge_index.device, torch.int32).expand(2, -1)
+        renumbered = torch.gather(position, 1, edge_index, out=empty(edge_index.shape, position))
         return pick(self.x, order), renumbered, *on_edges
 
     def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:

@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
@@ -5,6 +7,7 @@ from torch_geometric.utils import add_remaining_self_loops, scatter
 
 from graphadv_kernels import Adjacency, Graph, aggregate
 from graphadv_kernels.graph.build import moved_csr
+from graphadv_kernels.runtime.backends import bodies
 from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, random_edges, sampled, with_gradients
 
 MODES = [(None, False), (None, True), ("sym", False), ("sym", True), ("row", False), ("row", True)]
@@ -213,7 +216,9 @@ def test_offsets_beyond_int32(fused):
 
 @pytest.mark.parametrize("mode", [(None, False), ("sym", True), ("row", True)])
 @pytest.mark.parametrize("second_order", [False, True])
-def test_fused_hops_equal_repeated_aggregation(fused, mode, second_order):
+@pytest.mark.parametrize("narrow", [0, 128])
+def test_fused_hops_equal_repeated_aggregation(fused, mode, second_order, narrow, monkeypatch):
+    monkeypatch.setattr(import_module("graphadv_kernels.aggregate"), "NARROW_WIDTH", narrow)
     edge_index, nodes, x, weight = inputs("hub")
     tensors = x, weight / 20, torch.randn(2 if second_order else 4).double()
 
@@ -226,3 +231,18 @@ def test_fused_hops_equal_repeated_aggregation(fused, mode, second_order):
         return out, *grads
 
     assert_all_close(run(*fused), run("reference", "cpu"))
+
+
+@pytest.mark.parametrize("width", [7, 47, 259])
+def test_padding_rows_to_cache_lines_changes_nothing(width, monkeypatch):
+    monkeypatch.setattr(import_module("graphadv_kernels.aggregate.cpu"), "_CACHED", 0)
+    edge_index, tensors = torch.randint(9, (2, 6000)), (torch.randn(9, width), torch.rand(6000), torch.rand(30))
+    assert bodies("aggregate", "cpu").row_pitch(tensors[0], 6000) in (8, 48, 272)
+
+    def run(backend):
+        x, weight, hop_weights = leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+        graph = Graph(edge_index, 9, backend)
+        out = Adjacency(graph).hops(aggregate(graph, x, weight, "sym", True), hop_weights / 9, "row", True)
+        return out, *torch.autograd.grad(out.sin().sum(), leaves)
+
+    torch.testing.assert_close(run("cpu"), run("reference"), rtol=1e-3, atol=1e-4)

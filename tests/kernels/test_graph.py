@@ -6,6 +6,7 @@ import torch
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.graph.coalesce import coalesce
 from graphadv_kernels.graph.csr import PIECE_EDGES
+from graphadv_kernels.graph.locality import community_order
 from tests.helpers import HARD_GRAPHS, assert_close, random_edges, sampled
 
 
@@ -115,3 +116,12 @@ def test_coalescing_keeps_the_matrix(target, edges, mirrored, seed):
     assert base.graph.num_edges == matrix.count_nonzero()
     assert base.symmetric == torch.equal(matrix, matrix.t())
     assert torch.equal(torch.stack(base.graph.outgoing.ends()).flip(0), base.graph.edge_index())
+
+
+def test_the_order_for_locality_gathers_each_community():
+    community = torch.arange(4000) % 8
+    source = torch.randint(4000, (80_000,))
+    target = torch.where(torch.rand(80_000) < 0.8, torch.randint(500, (80_000,)) * 8 + source % 8, source.flip(0))
+    order = community_order(torch.stack([source, target]), 4000)
+    assert torch.equal(order.sort().values, torch.arange(4000))
+    assert (community[order].diff() == 0).float().mean() > 0.95

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate import reference
-from graphadv_kernels.aggregate.hops import FUSED_WIDTH, FusedHops, hop_by_hop
+from graphadv_kernels.aggregate.hops import NARROW_WIDTH, NarrowHops, WideHops, hop_by_hop
 from graphadv_kernels.aggregate.operator import aggregate_op, edge_dot_op
 from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.graph import Graph
@@ -64,18 +64,20 @@ class Adjacency:
     def hops(self, x: Tensor, hop_weights: Tensor, norm: str | None, self_loops: bool) -> Tensor:
         """Σ hop_weights[k] · Âᵏ · x, where Â is `aggregate` with these options on a square graph."""
         graph = self.graph
-        narrow = x.dim() == 2 and 0 < x.shape[1] * (len(hop_weights) - 1) <= FUSED_WIDTH
+        together = x.shape[1] * (len(hop_weights) - 1) if x.dim() == 2 else 0
         inputs = x, hop_weights, self.weight, self.degree
         special = needs_reference(*inputs) or is_traced(*inputs)
-        if special or not narrow or graph.backend == "reference" or x.dtype == torch.float16:
+        if special or together <= 0 or graph.backend == "reference" or x.dtype == torch.float16:
             return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, hop_weights)
         if graph.num_sources != graph.num_targets:
             raise ValueError(f"hops need a square graph, not {graph}")
         factors = (None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops))
         backend, width = graph.backend, x.shape[1]
+        if together > NARROW_WIDTH:
+            return WideHops.apply(x, hop_weights, *factors, graph.topology, norm == "sym", backend)
         missing = -width % (16 // x.element_size()) if backend == "triton" else 0
         padded = torch.nn.functional.pad(x, (0, missing)) if missing else x  # once, and not at every hop
-        out = FusedHops.apply(padded, hop_weights, *factors, graph.topology, norm == "sym", backend)
+        out = NarrowHops.apply(padded, hop_weights, *factors, graph.topology, norm == "sym", backend)
         return out[:, :width] if missing else out
 
     def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:

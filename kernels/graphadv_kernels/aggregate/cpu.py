@@ -1,5 +1,6 @@
 """Aggregation in Numba."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -8,35 +9,42 @@ from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
-from graphadv_kernels.runtime.tasks import task_rows
+from graphadv_kernels.runtime.memory import padded
+from graphadv_kernels.runtime.rows import edges_ahead
+from graphadv_kernels.runtime.tasks import task_range, task_rows
 from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total, zeros
 
 _TILE = 256  # features summed in registers at once
 _NARROW = 16
+_SCALARS_AHEAD = 96
+_LINE = 64  # bytes
 _CACHED = 1 << 22  # values that the last-level cache holds; from there, prefetching only costs
 
 
 @kernel
 def _spmm(
-    dtype: torch.dtype, width: int, sums: bool, dots: bool, simple: bool, present: int
+    dtype: torch.dtype, width: int, sums: bool, dots: bool, simple: int, present: int
 ) -> Callable[..., None]:  # fmt: skip
     """`spmm` over `width` features from `offset` on. A task owns a range of rows.
 
-    Tiles after the first add to the dot products that the earlier ones wrote. `simple` is one head
-    in one tile. Narrow rows are bound by instructions, not by memory, so for them `present` says
-    which of eid, weight and col_scale are given, and whether to prefetch. Otherwise it is -1.
+    Tiles after the first add to the dot products that the earlier ones wrote. Rows of `x` are `pitch` values
+    apart. For one head in one tile, `simple` is that pitch, and otherwise 0. Narrow rows are bound by instructions,
+    not by memory, so for them `present` says which of eid, weight and col_scale are given, and whether to prefetch.
+    Otherwise it is -1.
     """
     one = (np.float64 if dtype == torch.float64 else np.float32)(1)
-    ahead = min(max(4096 // (width * dtype.itemsize), 6), 24)  # edges to prefetch ahead
-    narrow = present >= 0
+    ahead = edges_ahead(width, dtype)
+    narrow, fetched = present >= 0, simple or width
     sorted_, weighted, scaled, far = not present & 1, bool(present & 2), bool(present & 4), bool(present & 8)
 
     def body(
         task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, head_count: int,
-        row_length: int, first_feature: int, x: Stored, weight: Reals, row_scale: Reals, col_scale: Reals,
-        loops: Reals, out: Stored, partner: Stored, edge_dot: Reals, loop_dot: Reals, flow: Reals,
+        row_length: int, x_length: int, first_feature: int, x: Stored, weight: Reals, row_scale: Reals,
+        col_scale: Reals, loops: Reals, out: Stored, partner: Stored, edge_dot: Reals, loop_dot: Reals, flow: Reals,
     ) -> None:  # fmt: skip
-        heads, stride, offset = (1, width, 0) if simple else (head_count, row_length, first_feature)
+        heads, stride, pitch, offset = (
+            (1, width, simple, 0) if simple else (head_count, row_length, x_length, first_feature)
+        )
         has_eid = not sorted_ if narrow else given(eid)
         has_weight = weighted if narrow else given(weight)
         has_scale = scaled if narrow else given(col_scale)
@@ -54,7 +62,9 @@ def _spmm(
                 for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):
                     later = min(slot + ahead, last_slot)
                     if far:
-                        prefetch(x, (col[later] * heads + head) * stride + offset, width)
+                        prefetch(x, (col[later] * heads + head) * pitch + offset, fetched)
+                        if has_scale:
+                            prefetch(col_scale, col[later] * heads + head, 1)
                     other = col[slot] * heads + head
                     edge = slot * heads + head
                     if has_eid:
@@ -64,7 +74,7 @@ def _spmm(
                             prefetch(edge_dot, eid[later] * heads + head, 1)
                     inner = col_scale[other] if has_scale else one
                     strength = weight[edge] if has_weight else one
-                    values = load(x, other * stride + offset, width)
+                    values = load(x, other * pitch + offset, width)
                     if sums and narrow:  # two sums in turn, so that no addition waits for the last
                         summed, spare = spare, summed + values * (strength * inner)
                     elif sums:
@@ -77,7 +87,7 @@ def _spmm(
                     summed += spare
                 if given(loops):
                     inner = col_scale[node] if given(col_scale) else one
-                    values = load(x, node * stride + offset, width)
+                    values = load(x, node * pitch + offset, width)
                     if sums:
                         summed += values * (loops[node] * inner)
                     if dots:
@@ -104,6 +114,8 @@ def _row_sum(dtype: torch.dtype) -> Callable[..., None]:
             for row in range(first, stop):
                 summed = 0.0
                 for slot in range(ptr[row], ptr[row + 1]):
+                    if given(eid):
+                        prefetch(values, eid[min(slot + _SCALARS_AHEAD, ptr[rows] - 1)] * heads + head, 1)
                     edge = (eid[slot] if given(eid) else slot) * heads + head
                     summed += values[edge] * factors[edge] if given(factors) else values[edge]
                 out[row * heads + head] = summed
@@ -129,6 +141,40 @@ def _broadcast(dtype: torch.dtype) -> Callable[..., None]:
     return body
 
 
+@kernel
+def _permute(dtype: torch.dtype) -> Callable[..., None]:
+    """A task owns a range of slots."""
+
+    def body(task: int, tasks: int, eid: Int32s, edges: int, values: Stored, back: bool, out: Stored) -> None:
+        for slot in range(*task_range(edges, task, tasks)):
+            later = eid[min(slot + _SCALARS_AHEAD, edges - 1)]
+            if back:
+                prefetch(out, later, 1)
+                out[eid[slot]] = values[slot]
+            else:
+                prefetch(values, later, 1)
+                out[slot] = values[eid[slot]]
+
+    return body
+
+
+def permute(eid: Tensor, values: Tensor, back: bool, out: Tensor) -> Tensor:
+    """out = values[eid], from the edges' order to the slots'. With `back`, out[eid] = values."""
+    _permute(out.dtype)(task_count(2 * len(eid)), eid, len(eid), values, back, out)
+    return out
+
+
+def row_pitch(x: Tensor, reads: int) -> int:
+    """The width at which no row of `x` straddles a cache line, if so many reads of rows repay a copy to it."""
+    width = x.shape[-1]
+    if x.numel() <= _CACHED:
+        return width
+    size = width * x.element_size()
+    aligned = -(-size // _LINE) * _LINE if size > _LINE else 1 << (size - 1).bit_length()
+    saved = size + _LINE - math.gcd(size, _LINE) - max(aligned, _LINE)  # bytes that a read moves, on average
+    return aligned // x.element_size() if reads * saved > 2 * (x.numel() // width) * aligned else width
+
+
 def spmm(
     csr: CSR, heads: int, x: Tensor, weight: Tensor | None, row_scale: Tensor | None,
     col_scale: Tensor | None, loops: Tensor | None, out: Tensor | None,
@@ -137,14 +183,15 @@ def spmm(
 ) -> None:  # fmt: skip
     ptr, col, eid, _ = csr
     stride, rows, present = x.shape[-1], ptr.shape[0] - 1, -1
-    simple = heads == 1 and stride <= _TILE
+    x = padded(x, row_pitch(x, csr.edges))
+    simple = x.shape[-1] if heads == 1 and stride <= _TILE else 0
     if simple and stride <= _NARROW:
         present = (eid is not None) + 2 * (weight is not None) + 4 * (col_scale is not None) + 8 * (x.numel() > _CACHED)
     for offset in range(0, stride, _TILE):
         width = min(_TILE, stride - offset)
         _spmm(x.dtype, width, out is not None, partner is not None, simple, present)(
             task_count((col.shape[0] + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
-            offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
+            x.shape[-1], offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
         )  # fmt: skip
 
 

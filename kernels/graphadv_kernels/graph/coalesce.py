@@ -10,7 +10,7 @@ from graphadv_kernels.graph import Graph
 from graphadv_kernels.graph.build import moved_csr, scheduled
 from graphadv_kernels.graph.csr import CSR, EdgeList
 from graphadv_kernels.runtime.backends import bodies, resolve_backend
-from graphadv_kernels.runtime.memory import moved
+from graphadv_kernels.runtime.memory import empty, moved
 
 
 class CoalescedGraph(NamedTuple):
@@ -46,6 +46,13 @@ class Merge(NamedTuple):
         return Merge(moved(self.order, device), runs, backend)
 
 
+def _take(values: Tensor, ids: Tensor, backend: str) -> Tensor:
+    """`values[ids]`, which torch does on one CPU thread."""
+    if backend != "cpu" or values.element_size() == 2:
+        return values.index_select(0, ids)
+    return bodies("aggregate", backend).permute(ids.contiguous(), values.contiguous(), False, empty(ids.shape, values))
+
+
 def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
     """A square graph with its edges sorted by target and source, and each pair listed once."""
     nodes, backend, outgoing = graph.num_targets, graph.backend, graph.outgoing
@@ -54,14 +61,14 @@ def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
         outgoing = CSR(*group(outgoing.row, outgoing.col, nodes, False), None)  # type: ignore[call-arg]
     ptr, source, order = group(outgoing.col, outgoing.row_of_slot(), nodes, False)
     if outgoing.eid is not None:
-        order = outgoing.eid.index_select(0, order)
+        order = _take(outgoing.eid, order, backend)
     target, runs = CSR(ptr, source, None, None).row_of_slot(), None
 
     repeats = (source[1:] == source[:-1]) & (target[1:] == target[:-1])
     if repeats.any():
         first = torch.cat([repeats.new_ones(1), ~repeats]).nonzero()[:, 0].int()
         runs = scheduled(torch.cat([first, first.new_tensor([len(order)])]), order, order, backend, longest)
-        source, target = source.index_select(0, first), target.index_select(0, first)
+        source, target = _take(source, first, backend), _take(target, first, backend)
         ptr = torch.searchsorted(first, ptr, out_int32=True)
 
     incoming = scheduled(ptr, source, None, backend, longest)
@@ -78,5 +85,5 @@ def coalesce(graph: Graph, weight: Tensor) -> tuple[CoalescedGraph, Merge]:
     graph, merge = merge_repeats(graph)
     weight, (_, col, mirror, _) = merge(weight), graph.outgoing
     assert mirror is not None
-    symmetric = col is graph.incoming.col and torch.equal(weight, weight.index_select(0, mirror))
+    symmetric = col is graph.incoming.col and torch.equal(weight, _take(weight.detach(), mirror, graph.backend))
     return CoalescedGraph(graph, weight, symmetric), merge

@@ -8,7 +8,9 @@ from torch import Tensor
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count, thread_count
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.tasks import task_range
-from graphadv_kernels.runtime.vectors import given
+from graphadv_kernels.runtime.vectors import given, prefetch
+
+_AHEAD = 48  # edges
 
 
 @kernel
@@ -47,12 +49,16 @@ def _place(dtype: torch.dtype) -> Callable[..., None]:
         col_out: Int32s, eid: Int32s,
     ) -> None:  # fmt: skip
         for edge in range(*task_range(edges, task, tasks)):
+            prefetch(cursor, task * rows + row[min(edge + 2 * _AHEAD, edges - 1)], 1)
             counter = task * rows + row[edge]
             slot = cursor[counter]
             cursor[counter] = slot + 1
             if given(col_out):
+                later = cursor[task * rows + row[min(edge + _AHEAD, edges - 1)]]
+                prefetch(col_out, later, 1)
                 col_out[slot] = col[edge]
                 if given(eid):
+                    prefetch(eid, later, 1)
                     eid[slot] = edge
 
     return body

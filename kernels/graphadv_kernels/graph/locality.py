@@ -1,43 +1,27 @@
 """An order of the nodes that keeps neighbours close in memory."""
 
-from collections.abc import Callable
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from graphadv_kernels.aggregate import Adjacency
 from graphadv_kernels.graph import Graph
-from graphadv_kernels.runtime.launcher import Bytes, Int32s, kernel
+
+_BITS, _HOPS = 32, 10  # in bf16, a node's signals fill one cache line
+_EDGES_FOR_EACH_NODE = 8  # a sample of so many shows the communities as well as all do
 
 
-@kernel
-def _breadth_first(dtype: torch.dtype) -> Callable[..., None]:
-    """One task walks the whole graph, along edges of both directions. `order` is its queue."""
+def community_order(edge_index: Tensor, nodes: int) -> Tensor:
+    """All node ids, on the CPU. Numbered in this order, gathers miss the cache less.
 
-    def body(
-        task: int, tasks: int, nodes: int, in_ptr: Int32s, in_col: Int32s, out_ptr: Int32s,
-        out_col: Int32s, seen: Bytes, order: Int32s,
-    ) -> None:  # fmt: skip
-        found = unseen = 0
-        for visited in range(nodes):
-            if visited == found:
-                while seen[unseen]:
-                    unseen += 1
-                order[found], seen[unseen] = unseen, 1
-                found += 1
-            node = order[visited]
-            for ptr, col in ((in_ptr, in_col), (out_ptr, out_col)):
-                for slot in range(ptr[node], ptr[node + 1]):
-                    if not seen[col[slot]]:
-                        order[found], seen[col[slot]] = col[slot], 1
-                        found += 1
-
-    return body
-
-
-def breadth_first_order(edge_index: Tensor, nodes: int) -> Tensor:
-    """All node ids, as int32 on the CPU. Numbered in this order, gathers miss the cache less."""
-    graph = Graph(edge_index.cpu(), nodes)
-    order = graph.incoming.ptr.new_empty(nodes)
-    seen = order.new_zeros(nodes, dtype=torch.uint8)
-    _breadth_first(torch.float32)(1, nodes, *graph.incoming[:2], *graph.outgoing[:2], seen, order)
-    return order
+    Random signals are averaged over neighbours until only the graph's slowest modes are left, which
+    are nearly constant within a community. Sorting by their signs then bisects the graph again and again.
+    """
+    sample = edge_index[:, :: max(edge_index.shape[1] // (_EDGES_FOR_EACH_NODE * nodes), 1)].cpu()
+    adjacency = Adjacency(Graph(torch.cat([sample, sample.flip(0)], 1), nodes))
+    signals = torch.rand(nodes, _BITS, generator=torch.Generator().manual_seed(0), dtype=torch.bfloat16) - 0.5
+    for _ in range(_HOPS):
+        signals = adjacency.aggregate(signals, "row", True)
+        signals -= signals[:: max(nodes // 1000, 1)].mean(0)
+    codes = np.packbits((signals > 0).numpy(), axis=1).view(">u4")[:, 0]
+    return torch.from_numpy(codes.astype(np.int64)).argsort(stable=True)

@@ -114,3 +114,13 @@ def moved(tensor: Tensor | None, device: torch.device) -> Any:
     if tensor is not None and tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return None if tensor is None else tensor.to(device)
+
+
+def padded(x: Tensor, width: int) -> Tensor:
+    """`x` as a contiguous tensor whose rows are cut, or filled with zeros, to `width` values."""
+    if width == x.shape[-1]:
+        return x.contiguous()
+    out, kept = empty((*x.shape[:-1], width), x), min(width, x.shape[-1])
+    out[..., :kept].copy_(x[..., :kept])
+    out[..., kept:].zero_()
+    return out

@@ -17,5 +17,5 @@ def head_group(heads: int, width: int) -> int:
 
 
 def edges_ahead(width: int, dtype: torch.dtype) -> int:
-    """How far a CPU kernel prefetches: about a page of neighbours' rows."""
-    return min(max(4096 // (width * dtype.itemsize), 6), 24)
+    """How far a CPU kernel prefetches: about 16 KiB of neighbours' rows."""
+    return min(max(16384 // (width * dtype.itemsize), 8), 96)

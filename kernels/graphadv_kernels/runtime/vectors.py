@@ -283,15 +283,18 @@ def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def prefetch(typing: Any, pointer: Any, offset: Any, width: Any) -> Any:
-    """Ask for the cache lines of `pointer[offset : offset + width]`. A vector stands for its size."""
+    """Ask for the lines of `pointer[offset : offset + width]`. A vector stands for its size.
+
+    They go to L2, which can wait for far more lines at once than L1.
+    """
     size = pointer.dtype.bitwidth // 8
     span = (width.width * width.heads if isinstance(width, Vector) else width.literal_value) * size
-    starts = [*range(0, span, 64)] + ([span - size] if span % 64 and 64 % span else [])
+    starts = [*range(0, span, 64)] + ([span - size] if (span - 1) % 64 >= math.gcd(span, 64) else [])
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         base = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
         for start in starts:
-            operands = [builder.gep(base, [_I32(start)]), _I32(0), _I32(3), _I32(1)]
+            operands = [builder.gep(base, [_I32(start)]), _I32(0), _I32(2), _I32(1)]
             _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
     return types.void(pointer, types.int64, width), emit

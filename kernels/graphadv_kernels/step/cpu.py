@@ -64,7 +64,7 @@ def _graph_step(dtype: torch.dtype) -> Callable[..., None]:
                 if given(grad):
                     slope = grad[slot] + (degree_grad[row] if given(degree_grad) else zero)
                     if given(mirror):
-                        prefetch(grad, mirror[min(slot + 32, last_slot)], 1)
+                        prefetch(grad, mirror[min(slot + 96, last_slot)], 1)
                         back = degree_grad[other] if given(degree_grad) else zero
                         slope += grad[mirror[slot]] + back
                     moved = weight[slot] + with_sign(size, slope)
