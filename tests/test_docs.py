@@ -14,7 +14,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize(
-    ("name", "last_line"), [("bare_kernel", "step 3"), ("accelerate", "same output"), ("own_loop", "dice")]
+    ("name", "last_line"), [("bare_kernel", "step 3"), ("accelerate", "same output"), ("own_loop", "scored nodes")]
 )
 def test_example(name, last_line, capsys):
     runpy.run_path(ROOT / "examples" / f"{name}.py")

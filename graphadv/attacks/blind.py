@@ -10,8 +10,8 @@ _DRAWS = 64  # rounds of rejection sampling; only an almost complete graph needs
 
 
 def random(victim: Victim, budget: int) -> Tensor:
-    """Add `budget` edges between uniformly drawn nodes."""
-    return victim.pairs.ends_of(_absent_pairs(victim.pairs, budget, None))
+    """Add `budget` edges between uniformly drawn nodes, each within one graph."""
+    return victim.pairs.ends_of(_absent_pairs(victim.pairs, budget, None, victim.batch))
 
 
 def dice(victim: Victim, budget: int) -> Tensor:
@@ -23,13 +23,21 @@ def dice(victim: Victim, budget: int) -> Tensor:
     return pairs.ends_of(torch.cat([cut, _absent_pairs(pairs, budget - len(cut), labels)]))
 
 
-def _absent_pairs(pairs: Pairs, count: int, labels: Tensor | None) -> Tensor:
+def member(batch: Tensor, graphs: Tensor) -> Tensor:
+    """A random node of each of these graphs."""
+    start, stop = (torch.searchsorted(batch, graphs.contiguous(), right=right) for right in (False, True))
+    return start + torch.randint_like(start, 1 << 62) % (stop - start)
+
+
+def _absent_pairs(pairs: Pairs, count: int, labels: Tensor | None, batch: Tensor | None = None) -> Tensor:
     device, found = pairs.keys.device, pairs.keys[:0]
     nodes = torch.arange(pairs.nodes, device=device) if labels is None else (labels >= 0).nonzero()[:, 0]
     for _ in range(_DRAWS):
         if len(found) >= count:
             break
         ends = nodes[torch.randint(len(nodes), (2, 2 * count + 1024), device=device)]
+        if batch is not None:
+            ends[1] = member(batch, batch[ends[0]])
         apart = ends if labels is None else labels[ends]
         keys = pairs.keys_of(ends[:, apart[0] != apart[1]])
         found = torch.cat([found, keys[~pairs.has(keys)]]).unique()

@@ -1,6 +1,5 @@
-"""`evaluate`: a model's score on one graph's nodes, against the budget of attacks on its edges."""
+"""`evaluate`: a model's score against the budget of attacks on its graph."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -9,60 +8,60 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-from graphadv.attacks.pairs import Edges
-from graphadv.attacks.report import Robustness
-from graphadv.attacks.scored import scored_nodes
+from graphadv.attacks.changes import attacked, supplied
+from graphadv.attacks.report import Robustness, Row
+from graphadv.attacks.scored import scored_nodes, seen_in_training
+from graphadv.attacks.scores import constant, described
 from graphadv.attacks.victim import Victim
-from graphadv.data.checks import check_inputs
 from graphadv.data.dataset import Dataset
-from graphadv.data.edge_data import as_weights, for_model
-from graphadv.data.reading import edges_of, fields_of, read, tensor
-from graphadv.edges import both_ways
+from graphadv.data.edge_data import for_model
+from graphadv.data.reading import read
+from graphadv.loaders.graphs import collate
+from graphadv.nn import probes
 from graphadv.nn.base import Model
 from graphadv.nn.wrapper import Wrapper
 from graphadv.registry import ATTACKS, part
 from graphadv.settings import Settings
 from graphadv.torch_private import frozen, twin
 from graphadv.training.devices import own_random_state
-from graphadv_kernels import Graph
 
 
 def evaluate(
     model: nn.Module,
     data: Any,
-    attacks: Sequence[Any] = ("random", "dice", "prbcd", "lure"),
+    attacks: Sequence[Any] | None = None,
     budgets: Sequence[float] = (0.05, 0.1, 0.25),
     *,
     graphs: Mapping[str, Any] | None = None,
     split: Any = None,
     nodes: str | Tensor = "test",
     local_budget: bool = False,
+    node_limit: int | Tensor | None = None,
     attack_options: Mapping[str, Any] | None = None,
     new_edge_weight: float | None = None,
     task: str | None = None,
     metric: str | None = None,
     fold: int | None = None,
     seed: int = 0,
+    keep_graphs: bool = False,
+    progress: bool = True,
 ) -> Robustness:
     """Score `nodes` on the clean graph, under each attack at each budget, and on each of `graphs`.
 
-    `attacks` are among "random", "dice", "lure", "prbcd" and "grbcd"; `attack_options` go to PyG's last two.
-    Your own attack is a function of a `Victim` and a number of flips, and returns the pairs to flip.
+    `attacks` are names from `graphadv.registry.ATTACKS`: by default, those of "random", "dice", "search" and
+    "inject" that suit the task. Your own attack is a function of a `Victim` and a number of flips, and returns
+    the pairs to flip or a `Change`.
     A budget is a share of the graph's edges or, with `local_budget`, of the scored nodes' edges.
+    `node_limit` is the most flips that may touch a node: one number, or one for each node.
     `graphs` maps names to attacked graphs: an `edge_index`, a `Data`, a SciPy matrix or its `.npz`.
-    `nodes` is "train", "valid", "test", or ids. Without `split`, `task`, `metric` and `fold`, a
-    model from `train_fast` is scored as it was there. The model is left as it is.
+    `nodes` is "train", "valid", "test", or ids, and in a graph-level task selects graphs. Without `split`,
+    `task`, `metric` and `fold`, a model from `train_fast` is scored as it was there. The model is left as it is.
     """
-    attacks = [attacks] if isinstance(attacks, str) or callable(attacks) else list(attacks)
-    if unknown := [name for name in attacks if not callable(name) and name not in ATTACKS]:
-        raise ValueError(f"attacks must be among {tuple(ATTACKS)}, or your own functions, not {unknown[0]!r}")
-    if wrong := [share for share in budgets if not 0 <= share <= 10]:
-        raise ValueError(f"budgets are shares of the edges from 0 to 10, such as 0.05, not {wrong[0]}")
-    if new_edge_weight is not None and not 0 < new_edge_weight < float("inf"):
-        raise ValueError(f"new_edge_weight must be a number above 0, not {new_edge_weight}")
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model must be a torch.nn.Module, such as result.model, not {type(model).__name__}")
+    if attacks is not None:
+        attacks = [attacks] if isinstance(attacks, str) or callable(attacks) else list(attacks)
+    _check(model, attacks or [], budgets, new_edge_weight)
     wrapped = model if isinstance(model, Model) else Wrapper(twin(model, own_parameters=False), accelerate=False)
     record = wrapped.record or {}
     if not isinstance(nodes, str):
@@ -72,38 +71,77 @@ def evaluate(
     task, metric = task or record.get("task"), metric or (record.get("metric") if same_task else None)
     settings = Settings(task=task, metric=metric, fold=record.get("fold", 0) if fold is None else fold, seed=seed)
     dataset = read(data, split, settings, training=False, classes=record.get("classes") if same_task else None)
-    if dataset.graph_level:
-        raise ValueError("evaluate attacks one graph with labelled nodes, but data holds many graphs")
+    _check_data(wrapped, dataset, node_limit)
     scored = scored_nodes(dataset, nodes, None if named else record)
     dataset = _as_trained(wrapped, dataset)
     if wrapped is not model:
         wrapped = Wrapper(wrapped.module, record.get("undirected", False))  # type: ignore[arg-type]
 
     with own_random_state(next(model.parameters(), scored).device, seed), torch.no_grad(), ExitStack() as stack:
-        victim = Victim(wrapped, dataset, scored, dict(attack_options or {}), new_edge_weight)
+        victim = Victim(wrapped, dataset, scored, dict(attack_options or {}), new_edge_weight, node_limit)
         stack.enter_context(frozen(wrapped))
-        pairs, edges = victim.pairs, float(len(victim.pairs.keys))
-        if local_budget:
+        pairs, y, metric, kept = victim.pairs, victim.y[victim.scored], victim.task.metric, {}
+        edges = float(len(pairs.keys))
+        if local_budget and not dataset.graph_level:
             edges = float(torch.isin(pairs.ends_of(pairs.keys), victim.scored).sum()) / 2
-        rows = [("clean", 0.0, 0, victim.score(victim.edges))]
-        if (
-            not named
-            and not dataset.split
-            and nodes == "test"
-            and abs(record.get("test", rows[0][3]) - rows[0][3]) > 1e-6
-        ):
+
+        def row(name: str, budget: float, flips: int, out: Tensor) -> Row:
+            start = {"attack": name, "budget": budget, "flips": flips}
+            return start | described(victim.task, out[victim.scored], y, dataset.classes)
+
+        rows = [row("clean", 0.0, 0, victim.clean)]
+        guessed = not named and not dataset.split and nodes == "test"
+        if guessed and abs(record.get("test", rows[0][metric]) - rows[0][metric]) > 1e-6:
             raise ValueError("the model's file does not hold its split, and data has none; pass nodes= or split=")
+        references = [
+            row("constant", 0.0, 0, constant(victim.task, victim.clean, y).expand(len(victim.clean), -1)),
+            row("no edges", 1.0, len(pairs.keys), victim.alone),
+        ]
         for name, graph in (graphs or {}).items():
-            given = _supplied(victim, name, graph)
-            count = len(pairs.flips_to(given.edge_index))
-            rows.append((str(name), count / max(edges, 1), count, victim.score(given)))
-        for attack in attacks:
+            found = supplied(victim, name, graph)
+            rows.append(row(str(name), found.flips / max(edges, 1), found.flips, victim.output(found.edges, found.x)))
+        runs = [(attack, share) for attack in (_suitable(victim) if attacks is None else attacks) for share in budgets]
+        bar = stack.enter_context(tqdm(total=len(runs), unit="attack", leave=False, disable=not (progress and runs)))
+        for attack, share in runs:
             name = attack if isinstance(attack, str) else getattr(attack, "__name__", type(attack).__name__)
-            for share in budgets:
-                flips = _flips(victim, name, attack if callable(attack) else part(ATTACKS[attack]), int(share * edges))
-                rows.append((name, share, len(flips), victim.score(pairs.flipped(flips))))
-    names = "attack", "budget", "flips", victim.task.metric
-    return Robustness(victim.task.metric, [dict(zip(names, row, strict=True)) for row in rows])
+            bar.set_description(f"{name} {share:.1%}")
+            found = attacked(victim, name, attack if callable(attack) else part(ATTACKS[attack]), int(share * edges))
+            rows.append(row(name, share, found.flips, victim.output(found.edges, found.x)))
+            if keep_graphs:
+                kept[name, share] = found.data(victim)
+            bar.update()
+    used = {"level": "graph" if dataset.graph_level else "node", "scored": len(scored), "task": victim.task.name}
+    used |= {"seed": seed, "local_budget": local_budget, "new_edge_weight": pairs.new_weight}
+    used |= {"node_limit": "for each node" if isinstance(node_limit, Tensor) else node_limit}
+    used |= {"attack_options": victim.options}
+    return Robustness(metric, rows, references, seen_in_training(dataset, scored, record), used, kept)
+
+
+def _suitable(victim: Victim) -> list[str]:
+    return ["random", *["dice", "prbcd", "lure"] * victim.has_classes]
+
+
+def _check(model: Any, attacks: Sequence[Any], budgets: Sequence[float], new_edge_weight: float | None) -> None:
+    if unknown := [name for name in attacks if not callable(name) and name not in ATTACKS]:
+        raise ValueError(f"attacks must be among {tuple(ATTACKS)}, or your own functions, not {unknown[0]!r}")
+    if wrong := [share for share in budgets if not 0 <= share <= 10]:
+        raise ValueError(f"budgets are shares of the edges from 0 to 10, such as 0.05, not {wrong[0]}")
+    if new_edge_weight is not None and not 0 < new_edge_weight < float("inf"):
+        raise ValueError(f"new_edge_weight must be a number above 0, not {new_edge_weight}")
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model must be a torch.nn.Module, such as result.model, not {type(model).__name__}")
+
+
+def _check_data(model: Model, dataset: Dataset, node_limit: Any) -> None:
+    if model.built_in and model.config.graph_level != dataset.graph_level:
+        kind = "many graphs" if model.config.graph_level else "the nodes of one graph"
+        raise ValueError(f"the model predicts for {kind}, which this data is not")
+    if isinstance(node_limit, int | Tensor):
+        limit, shapes = torch.as_tensor(node_limit), [(), *[(dataset.nodes,)] * (not dataset.graph_level)]
+        if limit.shape in shapes and not limit.is_floating_point() and limit.dtype != torch.bool and limit.min() >= 0:
+            return
+    if node_limit is not None:
+        raise ValueError("node_limit must be a whole number from 0 or, in a node task, a tensor of one for each node")
 
 
 def _as_trained(model: Model, dataset: Dataset) -> Dataset:
@@ -111,48 +149,13 @@ def _as_trained(model: Model, dataset: Dataset) -> Dataset:
     module = getattr(model, "module", None)
     if dataset.edge_attr is not None:
         dataset = for_model(dataset, not model.attr_is_weight and model.reads_edge_attr(dataset, module))
-    if (
-        isinstance(model, Wrapper)
-        and not model.record
-        and dataset.edge_weight is not None
-        and not model.uses(dataset, 2)
-    ):
-        warnings.warn("the edges' weights are not used, as model does not read them", stacklevel=3)
-        dataset = replace(dataset, edge_weight=None)
-    return dataset
-
-
-def _flips(victim: Victim, name: str, attack: Any, budget: int) -> Tensor:
-    if budget == 0:
-        return victim.pairs.keys[:0]
-    ends = Graph(attack(victim, budget), victim.pairs.nodes).edge_index().to(victim.y.device)
-    if len(keys := victim.pairs.keys_of(ends[:, ends[0] != ends[1]]).unique()) > budget:
-        raise ValueError(f"{name} made {len(keys)} flips with a budget of {budget}")
-    return keys
-
-
-def _supplied(victim: Victim, name: str, graph: Any) -> Edges:
-    if isinstance(graph, str | os.PathLike):
-        from scipy.sparse import load_npz
-
-        graph = load_npz(graph)
-    graph, nodes = tensor(graph), victim.pairs.nodes
-    if not isinstance(graph, Tensor):
-        edges = Edges(*map(fields_of(graph).get, Edges._fields))  # type: ignore[arg-type]
-    elif graph.layout == torch.strided and not graph.is_floating_point():
-        edges = Edges(graph)
-    elif graph.shape == (nodes, nodes):
-        edges = Edges(*edges_of(graph))
+    if not isinstance(model, Wrapper) or model.record or dataset.edge_weight is None:
+        return dataset
+    if dataset.graph_level:
+        few = collate(dataset, torch.arange(min(len(dataset.has_label), 64)))
+        used = probes.depends_on(model, [t if t is None else t.to(next(model.parameters(), t).device) for t in few], 2)
     else:
-        raise ValueError(f"graphs[{name!r}] has shape {tuple(graph.shape)}, but the data has {nodes} nodes")
-    if victim.edges.edge_attr is None:
-        weight = as_weights(edges.edge_attr) if edges.edge_weight is None else edges.edge_weight
-        edges = Edges(edges.edge_index, weight)
-    elif edges.edge_attr is None:
-        raise ValueError(f"graphs[{name!r}] has no edge_attr, which the data has; pass it as a Data")
-    check_inputs(None, *edges[1:])
-    edge_index, weight, attr = (None if t is None else t.to(victim.y.device) for t in edges)
-    checked = Graph(edge_index, nodes)  # type: ignore[arg-type]
-    if victim.model.undirected:
-        checked, weight, attr = both_ways(checked, weight, attr)
-    return Edges(checked.edge_index(), weight, attr)
+        used = model.uses(dataset, 2)
+    if not used:
+        warnings.warn("the edges' weights are not used, as model does not read them", stacklevel=3)
+    return dataset if used else replace(dataset, edge_weight=None)

@@ -34,8 +34,10 @@ def grbcd(victim: Victim, budget: int) -> Tensor:
 
 def _attack(kind: Any, victim: Victim, budget: int, **defaults: Any) -> Tensor:
     pairs, classes = victim.pairs, victim.classes
-    if not victim.has_edge_gradient:
+    if victim.ignores_edges:
         return pairs.ends_of(pairs.keys[:0])
+    if victim.gradient_fault:
+        raise ValueError(f"{victim.gradient_fault}, so it would look robust to PRBCD; attack it with 'search'")
     options = {"block_size": max(100_000, 4 * budget), "log": False} | defaults | victim.options
     kind = type(kind.__name__, (kind,), {"coeffs": dict(kind.coeffs)})  # PyG writes options into this class attribute
     attack = kind(_Relaxed(victim), is_undirected=pairs.symmetric, **options)

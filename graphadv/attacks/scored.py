@@ -1,4 +1,4 @@
-"""Which nodes `evaluate` scores. Unless told otherwise, they are those that the model's own run scored."""
+"""Which nodes or graphs `evaluate` scores. Unless told otherwise, they are those that the model's own run scored."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graphadv.data.dataset import Dataset
-from graphadv.data.split import drawn_split
+from graphadv.data.split import PARTS, drawn_split
 
 
 def scored_nodes(dataset: Dataset, part: str, record: dict[str, Any] | None) -> Tensor:
@@ -29,3 +29,18 @@ def scored_nodes(dataset: Dataset, part: str, record: dict[str, Any] | None) -> 
             f"the model was trained on {seen} of the data's {part} nodes; to score them, pass them as nodes="
         )
     return ids
+
+
+def seen_in_training(dataset: Dataset, scored: Tensor, record: dict[str, Any]) -> dict[str, int] | None:
+    """None unless these are the labels that the model was trained with."""
+    if not record.get("split") or record["fingerprints"][0] != dataset.fingerprints[0]:
+        return None
+    return parts_played(scored, record["split"], record.get("inductive", False), dataset.graph_level)
+
+
+def parts_played(scored: Tensor, split: dict[str, Tensor], inductive: bool, graph_level: bool) -> dict[str, int]:
+    """How many of the scored rows played each part in training. Only inductive training hides test nodes."""
+    train, valid, test = (int(torch.isin(scored, split[part]).sum()) for part in PARTS)
+    others = len(scored) - train - valid
+    unseen = others if graph_level else test * inductive
+    return {"train": train, "valid": valid, "unlabelled": others - unseen, "unseen": unseen}

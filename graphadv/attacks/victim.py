@@ -1,14 +1,15 @@
-"""The model under attack, on one graph's features, to be run with any edges."""
+"""The model under attack, on one graph's features or on the scored graphs', to be run with any edges."""
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from graphadv.attacks.pairs import Edges, Pairs
 from graphadv.data.dataset import Dataset
+from graphadv.loaders.graphs import collate
 from graphadv.nn import probes
 from graphadv.nn.base import Model
 from graphadv.nn.wrapper import Wrapper
@@ -19,50 +20,91 @@ from graphadv_kernels.runtime.backends import widened
 _MARGINS = (2.5, 5.0)  # between the two largest logits, in the median
 
 
+class Change(NamedTuple):
+    """What an attack returns if it changes features or adds nodes."""
+
+    flips: Tensor | None = None  # 2 × pairs, which may name new nodes
+    x: Tensor | None = None  # the features of all nodes, the new ones last
+
+
 class Victim:
-    """An attack is a function of a victim and a budget, and returns the pairs to flip as 2 × flips."""
+    """An attack is a function of a victim and a budget, and returns the pairs to flip as 2 × flips, or a `Change`.
+
+    In a graph-level task the scored graphs lie end to end, and `batch` gives each node's graph.
+    """
 
     def __init__(
-        self, model: Model, dataset: Dataset, scored: Tensor, options: dict[str, Any], new_weight: float | None
-    ) -> None:
+        self, model: Model, dataset: Dataset, scored: Tensor, options: dict[str, Any], new_weight: float | None,
+        node_limit: int | Tensor | None = None,
+    ) -> None:  # fmt: skip
         assert dataset.task is not None and dataset.y is not None
-        device = next(model.parameters(), dataset.edge_index).device
+        device, y = next(model.parameters(), dataset.edge_index).device, dataset.y
+        if dataset.graph_level:
+            given, y, scored = collate(dataset, scored), y[scored], torch.arange(len(scored))
+        else:
+            given = model.features(dataset, False), dataset.edge_index, dataset.edge_weight, dataset.edge_attr
         self.model, self.task, self.options = model, dataset.task, options
-        self.y, self.scored = dataset.y.to(device), scored.to(device)
-        given = model.features(dataset, False), dataset.edge_index, dataset.edge_weight, dataset.edge_attr
-        graph = model.graph(*(None if t is None else t.to(device) for t in given))
+        self.y, self.scored = y.to(device), scored.to(device)
+        x, *rest = (None if t is None else t.to(device) for t in given)
+        graph = model.graph(x, *rest)
+        self.x, self.batch = None if dataset.x is None else x, graph.batch
+        self.counts_edges = x is None  # its features are the degrees
         if not model.built_in:
             probes.check_output(model, graph, None if model.probe else dataset.task, wider=True)
         with frozen(model):  # what needs no edges is computed once
             self.view, adjacency = model.encoded(graph.view()), graph.adjacency
-        self.edges = Edges(adjacency.graph.edge_index(), adjacency.weight, None if model.built_in else graph.edge_attr)
-        self.pairs = Pairs(self.edges, dataset.nodes, new_weight)
-        if not model.built_in and probes.has_own_graph(model, graph.x, *self.edges):
+        attr = graph.edge_attr if dataset.graph_level or not model.built_in else None
+        self.edges = Edges(adjacency.graph.edge_index(), adjacency.weight, attr)
+        self.pairs = Pairs(self.edges, adjacency.graph.num_targets, new_weight, node_limit)
+        if not model.built_in and self.batch is None and probes.has_own_graph(model, graph.x, *self.edges):
             raise ValueError(
                 "model holds a graph of its own, or something cached from one, so attacks would not reach it; "
                 "let forward compute everything from the edge_index that it is given"
             )
 
     @property
+    def has_classes(self) -> bool:
+        return self.batch is None and not self.y.is_floating_point()
+
+    @property
     def classes(self) -> Tensor:
         """Each node's class, or -1."""
-        if self.y.is_floating_point():
-            raise ValueError("attacks other than 'random' need y to be one class for each node")
+        if not self.has_classes:
+            raise ValueError("this attack needs y to be one class for each node; 'search' and 'random' serve any task")
         return self.y
 
-    def output(self, edges: Edges) -> Tensor:
+    def output(self, edges: Edges, x: Tensor | None = None) -> Tensor:
+        """With these edges and, if given, other features. `edge_index` may be a `Graph`, which is not sorted again."""
         model, clean = self.model, self.view.graph
         if not model.built_in:
-            return widened(model.output(model.run(model.graph(clean.x, *edges, as_given=True).view())))
-        adjacency = Adjacency(Graph(edges.edge_index, self.pairs.nodes, model.backend), edges.edge_weight)
-        view = replace(self.view, graph=replace(clean, adjacency=adjacency), adjacency=adjacency)
+            view = model.graph(clean.x if x is None else x, *edges, self.batch, as_given=True).view()
+            return widened(model.output(model.run(view)))
+        graph = edges.edge_index
+        if not isinstance(graph, Graph):
+            graph = Graph(graph, self.pairs.nodes if x is None else len(x), model.backend)  # type: ignore[assignment]
+        adjacency = Adjacency(graph, edges.edge_weight)  # type: ignore[arg-type]
+        changed = replace(clean, adjacency=adjacency, edge_attr=edges.edge_attr)
+        if x is None and not self.counts_edges:
+            view = replace(self.view, graph=changed, adjacency=adjacency)
+        else:
+            view = replace(changed, x=model.read(x, graph, self.batch)).view()
         return widened(model.output(model.run(view)))
 
     def logits(self, edges: Edges) -> Tensor:
         return self.task.logits(self.output(edges))
 
-    def score(self, edges: Edges) -> float:
-        return self.task.score(self.output(edges)[self.scored], self.y[self.scored])
+    def score(self, edges: Edges, x: Tensor | None = None) -> float:
+        return self.task.score(self.output(edges, x)[self.scored], self.y[self.scored])
+
+    @cached_property
+    def clean(self) -> Tensor:
+        """The output on the clean graph."""
+        return self.output(self.edges)
+
+    @cached_property
+    def alone(self) -> Tensor:
+        """The output with every edge cut."""
+        return self.output(self.pairs.flipped(self.pairs.keys))
 
     @cached_property
     def confidence(self) -> float:
@@ -75,24 +117,23 @@ class Victim:
         return min(max(margin, _MARGINS[0]), _MARGINS[1]) / margin if margin > 0 else 1.0
 
     @cached_property
-    def has_edge_gradient(self) -> bool:
-        """False for an MLP. An error if the model uses edges in a way that hides them, or some uses, from attack."""
+    def ignores_edges(self) -> bool:
+        return bool(len(self.pairs.keys)) and torch.equal(self.clean, self.alone)
+
+    @cached_property
+    def gradient_fault(self) -> str | None:
+        """Why the gradient of the edges' weights does not show all that edges do, or None if it does."""
         model, edges, x = self.model, self.edges, self.view.graph.x
         if isinstance(model, Wrapper):
             model.find_route(self.view.graph)
         with torch.enable_grad():
             weight = torch.ones_like(edges.edge_index[0], dtype=model.dtype).requires_grad_()
-            out = self.output(edges._replace(edge_weight=weight))
-        if not out.requires_grad and torch.equal(out, self.output(edges.at(self.scored[:0]))):
-            return False
-        if not out.requires_grad:
-            cause = "no gradient reaches the edges through model"
-        elif model.built_in:
-            return True
-        elif not probes.zero_is_absent(model, x, edges.edge_index, edges.edge_attr):
-            cause = "some layer of model ignores the edges' weights or counts an edge of weight 0"
-        elif not probes.gradient_is_whole(model, x, *edges):
-            cause = "the gradient reaches the edges through only some layers of model"
-        else:
-            return True
-        raise ValueError(f"{cause}, so it would look robust to PRBCD; attack it with 'lure', 'dice' or 'random'")
+            if not self.output(edges._replace(edge_weight=weight)).requires_grad:
+                return "no gradient reaches the edges through model"
+        if model.built_in:
+            return "model counts each node's edges" if self.counts_edges else None
+        if not probes.zero_is_absent(model, x, edges.edge_index, edges.edge_attr, self.batch):
+            return "some layer of model ignores the edges' weights or counts an edge of weight 0"
+        if not probes.gradient_is_whole(model, x, *edges, self.batch):
+            return "the gradient reaches the edges through only some layers of model"
+        return None

@@ -57,6 +57,33 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{entry.name.replace('_', '-')}", help=text, **kind)
 
 
+def _named_value(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as epochs=50, not {text!r}")
+    return name, {"true": True, "false": False}.get(value.lower(), _value(value))
+
+
+def _add_evaluation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--graphs", nargs="+", type=Path, default=[], help="attacked graphs, as SciPy .npz")
+    parser.add_argument("--part", choices=("train", "valid", "test"), default="test", help="what to score")
+    parser.add_argument(
+        "--attack-options", nargs="+", type=_named_value, default=[], metavar="NAME=VALUE", help="such as rounds=60"
+    )
+    parser.add_argument("--out", type=Path, help="an image file for the plot")
+    parser.add_argument("--json", type=Path, help="a file for the whole report")
+    parser.add_argument("--save-graphs", type=Path, metavar="FOLDER", help="write the attacked graphs there")
+    add = parser.add_argument_group("arguments of evaluate", argument_default=argparse.SUPPRESS).add_argument
+    add("--attacks", nargs="*", choices=ATTACKS)
+    add("--budgets", nargs="+", type=float, help="shares of the edges")
+    add("--local-budget", action="store_true", help="budgets are shares of the scored nodes' edges")
+    add("--node-limit", type=int, help="the most flips that may touch one node")
+    add("--new-edge-weight", type=float, help="by default, the heaviest weight there is")
+    for name, kind in (("task", str), ("metric", str), ("fold", int), ("seed", int)):
+        add(f"--{name}", type=kind, help="by default, that of training")
+    add("--progress", action=argparse.BooleanOptionalAction, help="show a progress bar (default: True)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="graphadv", description="Adversarial training of graph neural networks.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -82,10 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (evaluate, predict):
         command.add_argument("run", type=Path, help="the folder that train wrote, or a saved result")
         _add_input(command)
-    evaluate.add_argument("--attacks", nargs="*", choices=ATTACKS, default=argparse.SUPPRESS)
-    evaluate.add_argument("--budgets", nargs="+", type=float, default=argparse.SUPPRESS, help="shares of the edges")
-    evaluate.add_argument("--graphs", nargs="+", type=Path, default=[], help="attacked graphs, as SciPy .npz")
-    evaluate.add_argument("--out", type=Path, help="an image file for the plot")
+    _add_evaluation(evaluate)
     predict.add_argument("--out", type=Path, help="a .csv, .tsv or .parquet file; by default, standard output")
     for command in (train, evaluate, predict):
         command.add_argument("--overwrite", action="store_true", help="replace what is at --out")

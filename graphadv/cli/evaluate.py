@@ -1,33 +1,90 @@
 """`graphadv evaluate`."""
 
 from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+import scipy.sparse as sp
+import torch
 from matplotlib.backend_bases import FigureCanvasBase
+from torch_geometric.utils import to_scipy_sparse_matrix
 
 from graphadv import evaluate
+from graphadv.attacks.report import Robustness
+from graphadv.attacks.scored import parts_played
 from graphadv.cli.inputs import read_run
 from graphadv.cli.outputs import check_output
-from graphadv.cli.splits import read_split, to_rows, to_score
+from graphadv.cli.splits import read_split, rows_of, to_rows, to_score
+from graphadv.data.split import PARTS
+from graphadv.data.tables import Tables
 from graphadv.storage.files import replacing
+
+_PASSED = (
+    *("attacks", "budgets", "local_budget", "node_limit", "new_edge_weight"),
+    *("task", "metric", "fold", "seed", "progress"),
+)
 
 
 def run(options: Namespace) -> None:
-    endings = [f".{kind}" for kind in FigureCanvasBase.get_supported_filetypes()]
-    check_output(options.out, options, endings)
+    check_output(options.out, options, [f".{kind}" for kind in FigureCanvasBase.get_supported_filetypes()])
+    check_output(options.json, options)
+    _check_folder(options)
     if missing := [path for path in options.graphs if not path.is_file()]:
         raise ValueError(f"--graphs names {missing[0]}, which is no file")
     given = read_split(options.split)
     result, data, tables = read_run(options, labelled=True)
-    own = result.notes.get("split")
-    split = to_score(own, tables, given) if own and tables else to_rows(given, tables)
+    own = result.notes.get("split") if tables else None
+    if own and tables and options.part == "test":
+        split: Any = to_score(own, tables, given)
+    else:
+        split = to_rows(given or (own and {options.part: own[options.part]}), tables)
     if tables and split is None and "test_mask" not in data:
         raise ValueError("this model does not record its test nodes; name them with --split, or train it again")
-    chosen = {name: getattr(options, name) for name in ("attacks", "budgets") if name in options}
-    as_trained = {name: result.settings[name] for name in ("seed", "fold", "task", "metric")}
-    graphs = {str(path): path for path in options.graphs}
-    report = evaluate(result.model, data, graphs=graphs, split=split, **as_trained, **chosen)
-    print(report)
-    if options.out is not None:
-        check_output(options.out, options)  # it may have appeared meanwhile
-        with replacing(options.out) as partial:
-            report.plot(partial)
+    chosen = {"seed": result.settings["seed"]} | {name: getattr(options, name) for name in _PASSED if name in options}
+    report = evaluate(
+        result.model, data, graphs={str(path): path for path in options.graphs}, split=split, nodes=options.part,
+        attack_options=dict(options.attack_options), keep_graphs=options.save_graphs is not None, **chosen,
+    )  # fmt: skip
+    if own and tables and report.seen is None:  # the rows have moved, but the ids tell
+        parts = {part: rows_of(own[part], tables) for part in PARTS}
+        scored = torch.as_tensor(split[options.part])
+        scored = scored.nonzero()[:, 0] if scored.dtype == torch.bool else scored
+        seen = parts_played(scored[tables.labelled[scored]], parts, result.settings["inductive"], False)
+        report = replace(report, seen=seen)
+    print(report := _with_names(report, tables))
+    for path, write in ((options.json, report.save), (options.out, report.plot)):
+        if path is not None:
+            check_output(path, options)  # it may have appeared meanwhile
+            write(path)
+    for (attack, budget), graph in report.graphs.items():
+        _save_graph(graph, options.save_graphs / f"{attack}_{budget}", options)
+
+
+def _check_folder(options: Namespace) -> None:
+    if (folder := options.save_graphs) is not None:
+        for path in [folder / "graph.npz", *folder.glob("*_*.npz")]:
+            check_output(path, options)
+
+
+def _with_names(report: Robustness, tables: Tables | None) -> Robustness:
+    """The classes as the table spells them."""
+    if tables is None or not (names := tables.vocabulary.classes) or report.settings["task"] != "multiclass":
+        return report
+    rows, references = (
+        [row | {"classes": {names[at]: score for at, score in row["classes"].items()}} for row in each]
+        for each in (report.rows, report.references)
+    )
+    return replace(report, rows=rows, references=references)
+
+
+def _save_graph(graph: Any, stem: Path, options: Namespace) -> None:
+    """The edges as `--graphs` reads them, and beside them the features if the attack changed those."""
+    matrices = {".npz": to_scipy_sparse_matrix(graph.edge_index, graph.edge_weight, graph.num_nodes).tocsr()}
+    if graph.features_changed:
+        x = graph.x.to_sparse_coo().coalesce()
+        matrices["_x.npz"] = sp.csr_array((x.values().numpy(), tuple(x.indices().numpy())), tuple(x.shape))
+    for ending, matrix in matrices.items():
+        check_output(path := Path(f"{stem}{ending}"), options)
+        with replacing(path) as partial:
+            sp.save_npz(partial, matrix)

@@ -78,14 +78,14 @@ def remembered(rows: dict[str, Tensor], tables: Tables, given: Split | None) -> 
     return ids | {"test_labels": tables.data.y[rows["test"]].tolist(), "file": _digest(given)}
 
 
-def _rows(ids: list[str], tables: Tables) -> Tensor:
+def rows_of(ids: list[str], tables: Tables) -> Tensor:
     """The row of each id, or -1."""
     return torch.tensor(positions(pl.Series(ids, dtype=pl.String), tables.ids).fill_null(-1).to_numpy())
 
 
 def to_score(own: dict[str, Any], tables: Tables, given: Split | None) -> Split:
     """The model's own test nodes, wherever their rows now are, unless the user names others or the graph is another."""
-    rows, labels = _rows(own["test"], tables), torch.tensor(own["test_labels"], dtype=tables.data.y.dtype)
+    rows, labels = rows_of(own["test"], tables), torch.tensor(own["test_labels"], dtype=tables.data.y.dtype)
     present = (rows >= 0) & tables.labelled[rows]
     same_graph = bool(present.any()) and torch.equal(tables.data.y[rows[present]], labels[present])
     mask = getattr(tables.data, "test_mask", None)
@@ -108,7 +108,7 @@ def to_score(own: dict[str, Any], tables: Tables, given: Split | None) -> Split:
     if test.dim() != 1:
         raise ValueError("--split must have a flat list under test")
     test = test.nonzero()[:, 0] if test.dtype == torch.bool else test.long()
-    trained = torch.isin(test, _rows(own["train"], tables)) & (test >= 0)
+    trained = torch.isin(test, rows_of(own["train"], tables)) & (test >= 0)
     if trained.any():
         message = f"{trained.sum():,} of the {len(test):,} nodes to score have the id of one that the model trained on"
         if same_graph or trained.all():

@@ -81,16 +81,18 @@ def zero_is_absent(model: Model, x: Tensor, edges: Tensor, attr: Tensor | None, 
     return _close(output(model, x, edges, weight, attr, batch), removed)
 
 
-def gradient_is_whole(model: Model, x: Tensor, edges: Tensor, weight: Tensor | None, attr: Tensor | None) -> bool:
+def gradient_is_whole(
+    model: Model, x: Tensor, edges: Tensor, weight: Tensor | None, attr: Tensor | None, batch: Tensor | None
+) -> bool:
     """Whether the weights' gradient accounts for what a small change of them does, where that is smooth."""
     weight = (torch.ones_like(edges[0]) if weight is None else weight).to(model.dtype)
     step = weight * (edges.sum(0) % 2) * torch.finfo(model.dtype).eps ** 0.3
-    change = output(model, x, edges, weight, attr) - output(model, x, edges, weight - step, attr)
+    change = output(model, x, edges, weight, attr, batch) - output(model, x, edges, weight - step, attr, batch)
     if not len(sizes := (size := change.norm(dim=1))[size > 0]):
         return True
     change = change * (size <= sizes.median())[:, None]
     with torch.enable_grad():
-        out = output(model, x, edges, middle := (weight - step / 2).requires_grad_(), attr)
+        out = output(model, x, edges, middle := (weight - step / 2).requires_grad_(), attr, batch)
         explained = torch.autograd.grad(out, middle, change)[0] @ step
     return bool((explained / change.square().sum() - 1).abs() < 0.15)
 

@@ -48,7 +48,7 @@ class Result:
 
 def record_of(dataset: Dataset, settings: dict[str, Any]) -> dict[str, Any]:
     """What a model has to know of its training to be scored on the same nodes again."""
-    record = {name: settings[name] for name in ("task", "metric", "fold", "seed", "undirected")}
+    record = {name: settings[name] for name in ("task", "metric", "fold", "seed", "undirected", "inductive")}
     record |= {name: getattr(dataset, name) for name in ("split", "classes", "fingerprints")}
     return record | {"attr_is_weight": dataset.attr_is_weight}
 

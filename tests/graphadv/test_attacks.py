@@ -10,7 +10,6 @@ from torch_geometric.utils import coalesce, to_dense_adj
 
 import graphadv
 from graphadv.attacks.pairs import Edges, Pairs
-from graphadv.attacks.victim import Victim
 from graphadv.data.synthetic import planted_graph
 from graphadv.registry import ATTACKS
 from tests.helpers import changed, train
@@ -37,11 +36,10 @@ def matrix(edge_index, weight=None, attr=None):
 
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize("attack", ATTACKS)
-def test_attacks_flip_whole_edges_within_the_budget(model, name, attack, monkeypatch):
-    data, seen, score = GRAPHS[name], [], Victim.score
-    monkeypatch.setattr(Victim, "score", lambda self, edges: (seen.append(edges), score(self, edges))[1])
-    report = graphadv.evaluate(model, data, [attack], [0.25], attack_options=QUICK)
-    before, after = matrix(data.edge_index, data.edge_weight), matrix(*seen[-1])
+def test_attacks_flip_whole_edges_within_the_budget(model, name, attack):
+    data = GRAPHS[name]
+    report = graphadv.evaluate(model, data, [attack], [0.25], attack_options=QUICK, keep_graphs=True)
+    before, after = (matrix(graph.edge_index, graph.edge_weight) for graph in (data, report.graph(attack)))
     differs, directions = before != after, 2 if name in ("undirected", "weighted") else 1
     assert differs.sum() == directions * report.rows[1]["flips"]
     assert 0.8 * (HALF.shape[1] // 4) <= report.rows[1]["flips"] <= HALF.shape[1] // 4
@@ -115,7 +113,7 @@ def test_supplied_graphs_in_any_form(model, tmp_path):
     report = graphadv.evaluate(model, DATA, [], graphs=graphs)
     right = (model(DATA.x, edges).argmax(1) == DATA.y)[DATA.test_mask].double().mean().item()
     assert [(row["flips"], row["accuracy"]) for row in report.rows[1:]] == [(40, pytest.approx(right))] * 4
-    assert f"{right:.3f}" in str(report).splitlines()[-1]
+    assert f"{right:.3f}" in str(report).splitlines()[5]
     assert len(report.plot(tmp_path / "plot.png").axes[0].lines) == 4
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 

@@ -40,7 +40,7 @@ def test_train_evaluate_and_predict_on_a_later_graph(tmp_path, capsys, features)
     capsys.readouterr()
 
     assert main(["evaluate", run, *tables, "--attacks", "dice", "--budgets", "0.2"]) == 0
-    assert capsys.readouterr().out.splitlines()[1].split() == ["clean", "0.0%", "0", f"{report['test']:.3f}"]
+    assert capsys.readouterr().out.splitlines()[1].split()[:4] == ["clean", "0.0%", "0", f"{report['test']:.3f}"]
 
     write_graph(tmp_path, list(reversed(range(300))), features)
     assert main(["predict", run, *tables]) == 0
@@ -192,7 +192,7 @@ def test_demo(capsys):
 
 
 def clean_score(printed):
-    return printed.out.splitlines()[1].split()[-1]
+    return printed.out.splitlines()[1].split()[3]
 
 
 def noisy_nodes():

@@ -124,7 +124,8 @@ def test_a_cached_layer_is_attacked_like_any_other(make):
 
 
 @pytest.mark.parametrize(
-    ("hide", "message"), [(torch.Tensor.detach, "only some layers"), (torch.ones_like, "ignores the edges' weights")]
+    ("hide", "message"),
+    [(lambda w: 1 * w.detach(), "only some layers"), (torch.ones_like, "ignores the edges' weights")],
 )
 def test_a_gradient_through_only_some_layers_is_refused(hide, message):
     class Partial(Net):
