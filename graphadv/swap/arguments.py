@@ -50,7 +50,10 @@ def stand_ins(layer: Any, scope: Scope, named: dict[str, Any], weight: Tensor | 
         return Ends(Edges(scope, value, weight)) if is_edge_index(value) and not is_matrix(value) else value
 
     for name in list(named):
-        if (changed := mapped(functools.partial(convert, name), named[name])) is not named[name]:
+        value = named[name]
+        if isinstance(value, Tensor) and value.is_floating_point() and not is_matrix(value):
+            continue
+        if value is not None and (changed := mapped(functools.partial(convert, name), value)) is not value:
             named[name] = changed
     return named
 
@@ -64,15 +67,12 @@ def _handed(
     if handover.on_edges is not None:
         if layer.explain:
             raise Unserved("it is being explained")
-        nodes = adjacency.graph.num_sources, adjacency.graph.num_targets
-        for name, value in named.items():
-            if name in (own, "edge_weight") or not isinstance(value, Tensor) or value.shape[:1] != (handover.listed,):
-                continue
-            if is_edge_index(value) and "index" in name:
-                continue
-            if handover.listed not in nodes or any(word in name for word in _EDGE_WORDS):
-                laid = handover.on_edges(value, True)
-                named[name] = (laid if value.is_floating_point() else laid.round()).to(value.dtype)
+        aligned = [name for name in named if name != own and _is_on_edges(name, named[name], handover)]
+        if aligned and not matrix and _has_repeats(handover, scope):
+            return _repeats_apart(scope, handover, named, aligned, takes_weight and weight is not None)
+        for name in aligned:
+            laid = handover.on_edges(named[name], True)
+            named[name] = (laid if named[name].is_floating_point() else laid.round()).to(named[name].dtype)
     edges = Sorted(scope, adjacency)
     if takes_weight and weight is not None and weight is adjacency.weight:
         edges, scope.weights_used = Sorted(scope, Adjacency(adjacency.graph)), True
@@ -83,6 +83,49 @@ def _handed(
         named["edge_weight"] = Weights(edges, dtype, factors, whole) if scope.kernels else factors()
     edges.matrix = matrix
     return edges
+
+
+def _is_on_edges(name: str, value: Any, handover: Handover) -> bool:
+    """Where there are as many edges as nodes, only the argument's name can tell."""
+    if (
+        name == "edge_weight"
+        or "index" in name
+        or not isinstance(value, Tensor)
+        or value.shape[:1] != (handover.listed,)
+    ):
+        return False
+    graph = handover.adjacency.graph
+    return handover.listed not in (graph.num_sources, graph.num_targets) or any(word in name for word in _EDGE_WORDS)
+
+
+def _counts(handover: Any) -> Tensor:
+    """How often the caller listed each of the handed-over edges."""
+    return handover.on_edges(torch.ones(handover.listed, device=handover.edge_index.device), False)
+
+
+def _has_repeats(handover: Handover, scope: Scope) -> bool:
+    return Edges(scope, handover.edge_index).kept("repeats", lambda: bool((_counts(handover) > 1).any()))
+
+
+def _repeats_apart(scope: Scope, handover: Any, named: dict[str, Any], aligned: list[str], passed: bool) -> Edges:
+    """The caller's edges and then the candidates. The hand-over merges repeats, whose types or features may differ."""
+    merged, listed, counts = Sorted(scope, handover.adjacency), handover.edge_index, _counts(handover)
+    weight = torch.ones_like(counts) if merged.weight is None else merged.weight
+    own, new, sources = (
+        (counts > 0).nonzero()[:, 0],
+        (counts == 0).nonzero()[:, 0],
+        handover.adjacency.graph.num_sources,
+    )
+    keys, order = (merged.index[1, own] * sources + merged.index[0, own]).sort()
+    place = own[order[torch.searchsorted(keys, listed[1].long() * sources + listed[0])]]
+    given = weight.new_ones(len(place)) if handover.edge_weight is None else handover.edge_weight.detach()
+    total = handover.on_edges(given, False)[place]
+    share = (1 if passed else given) / total.masked_fill(total == 0, 1)
+    for name in aligned:
+        named[name] = torch.cat([named[name], named[name].new_zeros(len(new), *named[name].shape[1:])])
+    if passed:
+        named["edge_weight"] = torch.cat([given, given.new_ones(len(new))])
+    return Edges(scope, torch.cat([listed, merged.index[:, new]], 1), torch.cat([weight[place] * share, weight[new]]))
 
 
 def _is_alias(weight: Tensor, given: Tensor | None) -> bool:
@@ -97,5 +140,5 @@ def _given_factors(handover: Handover, dtype: torch.dtype) -> Tensor:
         return torch.ones(graph.num_edges, dtype=dtype, device=graph.device)
     given = given.detach()
     if handover.on_edges is not None:
-        given = handover.on_edges(given, False) / handover.on_edges(torch.ones_like(given), False).clamp(min=1)
+        given = handover.on_edges(given, False) / _counts(handover).clamp(min=1)
     return given.masked_fill(given == 0, 1).to(dtype)

@@ -24,7 +24,6 @@ class Scope:
     backend: str
     kernels: bool = True  # otherwise only plain PyTorch runs, and the layer is steered for its weights alone
     static: bool = False  # under a compiler or a tracer: no shape may depend on the edges' ids
-    defers: bool = False  # whether products and aggregations may be reordered
     confirmed: set[Any] | None = None  # the forms of message that agreed with stock; None if none is checked
     fused: bool | None = None  # whether a kernel aggregated messages; None before any aggregation
     handovers: list[Handover] = field(default_factory=list)

@@ -11,23 +11,23 @@ import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 
+from graphadv.handover import Handover
 from graphadv.swap.arguments import is_matrix, stand_ins
 from graphadv.swap.base import NotAccelerated, Scope
 from graphadv.swap.lazy import Lazy, mapped, real, settle
-from graphadv.swap.views import obstacle, view
+from graphadv.swap.shortcuts import shortcut
+from graphadv.swap.views import is_pygs_own, obstacle, view
 from graphadv.swap.weighted import ids_of
 from graphadv_kernels import Graph
 from graphadv_kernels.runtime.backends import resolve_backend
 from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
 
-# What recording cannot show, because it concerns what a `forward` will do next. These use each aggregation once,
-_USE_ONCE = (pyg.GCNConv, pyg.SAGEConv, pyg.GraphConv, pyg.GINConv, pyg.SGConv, pyg.APPNP, pyg.ClusterGCNConv)
-_DEFER = {kind.forward for kind in (*_USE_ONCE, pyg.PDNConv, pyg.SignedConv)}
-# and these treat a sparse matrix as they do its list of edges, and have no shape that depends on the ids.
-_ALIKE = (pyg.GCN2Conv, pyg.LGConv, pyg.GATConv, pyg.GATv2Conv, pyg.TAGConv, pyg.SSGConv, pyg.ARMAConv, pyg.MixHopConv)
-REGULAR = {kind.forward for kind in (*_USE_ONCE[:-1], *_ALIKE)}
+# Each of these treats a sparse matrix as it does its list of edges, and has no shape that depends on the ids.
+_REGULAR = [pyg.APPNP, pyg.ARMAConv, pyg.GATConv, pyg.GATv2Conv, pyg.GCN2Conv, pyg.GCNConv, pyg.GINConv, pyg.GraphConv]
+_REGULAR += [pyg.LGConv, pyg.MixHopConv, pyg.SAGEConv, pyg.SGConv, pyg.SSGConv, pyg.TAGConv]
+REGULAR = {kind.forward for kind in _REGULAR}
 
-_PLAIN_TYPES = (Tensor, nn.Parameter, EdgeIndex)
+_PLAIN_TYPES = (Tensor, nn.Parameter, EdgeIndex, Graph)
 _FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
 
@@ -36,66 +36,86 @@ class Call:
         self.layer, self.forward, self.args, self.kwargs = layer, forward, args, dict(kwargs)
         self.names, self.takes_weight = parameters(forward)
         self.weight = None if self.takes_weight else self.kwargs.pop("edge_weight", None)
-        self.items: list[Any] = []
-        mapped(self.items.append, (*args, *kwargs.values()))
-        self.tensors = [item for item in self.items if isinstance(item, (Tensor, Graph))]
-        self.handovers = [item.graphadv_handover for item in self.tensors if hasattr(item, "graphadv_handover")]
-        self.outer = next((item.scope for item in self.tensors if isinstance(item, Lazy)), None)
+        self.tensors: list[Any] = []
+        self.handovers: list[Handover] = []
+        self.outer: Scope | None = None  # that of an accelerated layer which calls this one
+        self.foreign: str | None = None  # why its graph is in a form that the kernels do not take
+        self.ordinary = True  # whether no argument is a tensor subclass of others, such as a tracer's
+        self._survey((*args, *kwargs.values()))
+
+    def _survey(self, items: Any) -> None:
+        for item in items:
+            if isinstance(item, (Tensor, Graph)):
+                self.tensors.append(item)
+                if (handover := getattr(item, "graphadv_handover", None)) is not None:
+                    self.handovers.append(handover)
+                elif isinstance(item, Lazy):
+                    self.outer = item.scope
+                elif type(item) not in _PLAIN_TYPES:
+                    self.ordinary = False
+                elif is_matrix(item) and item is not self.tensors[0] and not self._takes_matrix():
+                    self.foreign = "its graph is a sparse matrix; a list of edges works"
+            elif type(item) in (tuple, list, dict):
+                self._survey(item.values() if type(item) is dict else item)
+            elif type(item).__name__ == "SparseTensor":
+                self.foreign = "its graph is a torch_sparse.SparseTensor; torch's sparse tensors work"
+
+    def _takes_matrix(self) -> bool:
+        """A flag asks for the attention weights, which would have to come back as a matrix."""
+        return self.forward in REGULAR and not any(item is True for item in (*self.args, *self.kwargs.values()))
 
     def run(self) -> Any:
-        layer, notes = self.layer, self.layer.graphs.notes(self.layer)
         if not self.tensors:
             return self.stock()
-        backend = resolve_backend(layer.graphs.backend, self.tensors[0].device)
+        layer, cache = self.layer, self.layer.graphs
+        backend, notes = resolve_backend(cache.backend, self.tensors[0].device), cache.notes(layer)
         weighted = bool(self.handovers) or self.weight is not None or self.outer is not None
-        kind = (layer.training, weighted, *(getattr(item, "dtype", None) for item in self.tensors))
-        reason = obstacle(layer) or self._foreign_graph() or notes.get(kind)
-        failure, transformed = None, self._transformed()
-        for kernels in (True, False):
-            if (reason or transformed) if kernels else not weighted:
-                continue
-            scope = Scope(layer.graphs, backend, kernels, transformed, handovers=self.handovers)
+        kind = (layer.training, weighted, *[getattr(item, "dtype", None) for item in self.tensors])
+        reason, failure = obstacle(layer) or self.foreign or notes.get(kind), None
+        traced = not self.ordinary or needs_reference(self.tensors[0]) or is_traced()
+        scope: Scope | None
+        for kernels in [True] * (not reason and not traced) + [False] * weighted:
             try:
-                out = self.steered(scope)
+                out = self.steered(scope := Scope(cache, backend, kernels, traced, handovers=self.handovers))
+                break
             except torch.OutOfMemoryError:
                 raise
             except _FAILURES as error:
                 if not kernels and self.weight is not None and not self.handovers:
                     raise
                 failure = failure or str(error)
-                continue
-            self._mark(scope, None)
-            break
         else:
             scope, out = None, self.stock()
-            self._mark(None, failure)
+        if weighted:
+            self._mark(scope, failure)
         if failure and not reason and (scope or not weighted):  # only now is it clear that the input was right
             reason = notes[kind] = failure
         elif scope and scope.kernels and scope.fused is False:
             reason = "no kernel computes its message"
-        if reason and layer.graphs.warns and reason not in notes:
+        if reason and cache.warns and reason not in notes:
             notes[reason] = True
             warnings.warn(f"{type(layer).__name__} runs as stock PyG: {reason}", NotAccelerated, stacklevel=5)
         return out
 
     def steered(self, scope: Scope) -> Any:
-        layer = self.layer
-        own = all(getattr(type(layer), step).__module__.startswith("torch_geometric.") for step in _STEPS)
-        scope.defers = scope.kernels and own and self.forward in _DEFER
-        if not own and not scope.static:
-            scope.confirmed = layer.graphs.notes(layer).setdefault("confirmed", set())
-        seen, caches = view(layer, scope), self._caches()
-        state = vars(seen)
-        state.update(dict.fromkeys(caches))
-        before = dict(state)
+        layer, unchanged = self.layer, is_pygs_own(self.layer.__class__)
         names = [*self.names, *map(str, range(len(self.args)))][: len(self.args)]
         named = dict(zip(names, self.args, strict=True)) | self.kwargs
         named = stand_ins(layer, scope, named, self.weight, self.takes_weight)
+        if scope.kernels and unchanged and (out := shortcut(layer, self.forward, named)) is not None:
+            return out
+        if not unchanged and not scope.static:
+            scope.confirmed = layer.graphs.notes(layer).setdefault("confirmed", set())
+        # A perturbed graph is never cached, nor answered from a cache, even if the layer has no `cached` flag.
+        seen, caches = view(layer, scope), cache_names(layer) if self.handovers or vars(layer).get("cached") else []
+        state = vars(seen)
+        state.update(dict.fromkeys(caches))
+        before = dict(state)
         out = _plain(seen.forward(*[named.pop(name) for name in names], **named))
-        for name, value in state.items():
-            if before.get(name, before) is not value and name not in caches:
-                vars(layer)[name] = _plain(value)
-        del seen, state, named, value
+        changed = [name for name in state if before.get(name, before) is not state[name] and name not in caches]
+        vars(layer).update({name: _plain(state[name]) for name in changed})
+        state.clear()
+        named.clear()
         settle(scope)
         return out
 
@@ -105,36 +125,13 @@ class Call:
         args, kwargs = mapped(lambda a: a.edge_index() if isinstance(a, Graph) else a, (self.args, self.kwargs))
         return uncached(self.layer, self.forward, args, kwargs)
 
-    def _caches(self) -> list[str]:
-        """A perturbed graph is never cached, nor answered from a cache, even if the layer has no `cached` flag."""
-        return cache_names(self.layer) if self.handovers or getattr(self.layer, "cached", False) else []
-
-    def _transformed(self) -> bool:
-        """Whether a tracer or a transform is at work, which the kernels would be hidden from."""
-        if needs_reference(*self.tensors) or is_traced():
-            return True
-        return any(type(item) not in _PLAIN_TYPES and not isinstance(item, (Lazy, Graph)) for item in self.tensors)
-
-    def _foreign_graph(self) -> str | None:
-        if any(type(item).__name__ == "SparseTensor" for item in self.items):
-            return "its graph is a torch_sparse.SparseTensor; torch's sparse tensors work"
-        graphs = [self.kwargs.get("edge_index"), self.kwargs.get("adj_t"), *self.args[1:]]
-        if self.handovers or not any(map(is_matrix, graphs)):
-            return None
-        if self.forward not in REGULAR or any(item is True for item in self.items):
-            return "its graph is a sparse matrix; a list of edges works"
-        return None
-
     def _mark(self, scope: Scope | None, failure: str | None) -> None:
+        used = scope is not None and (scope.weights_used or (self.outer is not None and self.outer.weights_used))
         for handover in self.handovers + (self.outer.handovers if self.outer else []):
-            used = scope is not None and (scope.weights_used or (self.outer is not None and self.outer.weights_used))
             if used or (handover.on_edges is None and handover.adjacency.weight is None):
                 handover.reached.append(self.layer)
             else:
                 handover.missed[self.layer] = failure or "it passes its messages along edges of its own"
-
-
-_STEPS = ("message", "aggregate", "update")
 
 
 @functools.cache

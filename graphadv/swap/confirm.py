@@ -7,7 +7,6 @@ import torch_geometric.utils as stock
 from torch import Tensor
 
 from graphadv.swap.base import Unserved
-from graphadv.swap.lazy import real
 from graphadv.swap.messages import Message
 from graphadv.swap.route import Route
 
@@ -29,7 +28,7 @@ def confirm(message: Message, route: Route, how: str, out: Tensor) -> None:
         expected = stock.scatter(values.double(), places, message.axis, len(rows), how)
         size = stock.scatter(values.double().abs(), places, message.axis, len(rows), "sum").nan_to_num(0, 0, 0).max()
         tolerance = float(size) * torch.finfo(message.dtype).eps ** (1 / 3) + 1e-6
-        found = real(out).index_select(message.axis, rows).double()
+        found = out.index_select(message.axis, rows).double()
         if found.shape != expected.shape or not torch.allclose(found, expected, 0, tolerance, equal_nan=True):
             raise Unserved("the kernel that its message seemed to fit gave another result")
     confirmed.add(form)
@@ -43,7 +42,7 @@ def _replayed(message: Message, picked: Tensor, route: Route) -> Tensor | None:
     """None if the message depends on other edges than those into the same target."""
     index = route.edges.index
     if message.op == "gather":
-        return real(message.nodes).index_select(message.axis, index[message.side][picked])
+        return message.nodes.index_select(message.axis, index[message.side][picked])
     if message.op == "value":
         return message.value().index_select(message.axis, picked)
     if message.op == "weights":

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from graphadv.swap.lazy import real
 from graphadv.swap.messages import Message
 from graphadv.swap.route import Route
 from graphadv.swap.scores import attended
@@ -72,7 +71,7 @@ def _elementwise(message: Message, value: Message | None, route: Route, factors:
     if terms is None:
         return None
     x, scale = terms.source, route.scale(factors)
-    rest: dict[str, Any] = {"gain": terms.gain, "value": None if value is None else real(value.on_nodes())}
+    rest: dict[str, Any] = {"gain": terms.gain, "value": None if value is None else value.on_nodes()}
     weight = None if scale is None else scale[:, 0]
     return route.averaged(aggregate_messages(route.graph(x), x, terms.edge, terms.target, message.op, weight, **rest))
 
@@ -85,5 +84,5 @@ def extreme(message: Message, route: Route, how: str) -> Tensor | None:
         message, weight = parts[1], parts[0].value().reshape(-1)
     if message.side != route.origin:
         return None
-    x = real(message.on_nodes()).movedim(message.axis, 0)
+    x = message.on_nodes().movedim(message.axis, 0)
     return aggregate_extreme(route.graph(x), x, weight, how, skip_zeros=not scaled).movedim(0, message.axis)

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from graphadv.edges import same_values
 from graphadv.torch_private import assert_on_device, count_of_writes
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Snapshot:
     """A copy of a tensor's values, which tells whether the tensor still has them."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.values, self.version = tensor.detach().clone(), _version(tensor)
+        self.values, self.dtype, self.version = _bits(tensor).clone(), tensor.dtype, _version(tensor)
 
     def matches(self, tensor: Tensor, may_wait: bool) -> bool:
         """A write through `.data` or another library leaves no trace, so the values are always compared.
@@ -23,13 +25,20 @@ class Snapshot:
         Unless it `may_wait`, the host goes by torch's count of writes, and leaves the comparison to the
         device, which stops the program rather than let it go on with what is stale.
         """
-        version = _version(tensor)
+        if tensor.dtype != self.dtype:
+            return False
+        version, tensor = _version(tensor), _bits(tensor)
         if may_wait or version is None or version != self.version or tensor.shape != self.values.shape:
             self.version = version
             return same_values(self.values, tensor)
         message = "a tensor that graphadv.accelerate caches was changed through .data or by another library"
         assert_on_device((self.values == tensor).all(), message)
         return True
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Numbers as integers, which are quicker to compare, and among which NaN equals itself."""
+    return tensor.detach().view(_INTEGERS[tensor.itemsize]) if tensor.is_floating_point() else tensor
 
 
 def _version(tensor: Tensor) -> tuple[int, int] | None:

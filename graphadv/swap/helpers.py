@@ -47,7 +47,7 @@ def scatter(src: Any, index: Tensor, dim: int = 0, dim_size: int | None = None, 
         out = total(src, route, []) if how in ("sum", "mean") else extreme(src, route, how)
         if out is not None:
             confirm(src, route, how, out)
-            return out if out.dtype == src.dtype or scope.defers else out.to(src.dtype)
+            return out.to(src.dtype)
     elif src.dim() > 1:
         scope.fused = bool(scope.fused)
     if not route.edges.weighted:

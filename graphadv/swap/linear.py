@@ -1,75 +1,45 @@
-"""Products with a layer's weights, on whichever side of its aggregations is narrower."""
+"""Products with a layer's weights."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+import torch_geometric.nn as pyg
+from torch import Tensor, nn
 
-from graphadv.swap.base import Scope
-from graphadv.swap.lazy import Lazy, real
+from graphadv.swap.lazy import Lazy
+from graphadv.torch_private import has_hooks
 from graphadv_kernels.dense import dense
 
-Hop = Callable[[Tensor], Tensor]
+LINEAR = (nn.Linear, pyg.Linear)
 
 
-class Deferred(Lazy):
-    """`hops` of `x` and a product with `weight`, which commute, and then `bias`.
-
-    Only layers that are known to use each such tensor once defer, so sums are taken in place.
-    """
-
-    def __init__(
-        self, scope: Scope, x: Tensor, rows: int, hops: tuple[Hop, ...] = (), weight: Any = None, bias: Any = None
-    ) -> None:
-        mixed = weight is not None and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-        dims = rows, x.shape[1] if weight is None else weight.shape[0]
-        super().__init__(scope, dims, torch.get_autocast_dtype(x.device.type) if mixed else x.dtype, x.device)
-        self.x, self.hops, self.weight, self.bias = x, hops, weight, bias
-
-    def compute(self) -> Tensor:
-        x, weight = self.x, self.weight
-        if early := weight is not None and bool(self.hops) and weight.shape[0] < weight.shape[1]:
-            x = product(x, weight, None, self.scope.backend)
-        for hop in self.hops:
-            x = hop(x)
-        if early:
-            return x if self.bias is None else x.add_(self.bias)
-        return x if weight is None else product(x, weight, self.bias, self.scope.backend)
-
-    def defer(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if args[0] is not self or kwargs or name not in ("add", "mul"):
-            return None
-        out, other = self.value(), real(args[1])
-        if isinstance(other, Tensor) and (name == "mul" or other.dtype != out.dtype or other.dim() > 2):
-            return None
-        return Deferred(self.scope, getattr(out, f"{name}_")(other), len(out))
-
-
-def hop(scope: Scope, x: Tensor, rows: int, aggregation: Hop) -> Tensor:
-    """`aggregation(x)`, which is linear and has `rows` rows."""
-    if not scope.defers or x.dim() != 2:
-        return aggregation(real(x))
-    if isinstance(x, Deferred) and x.result is None and x.bias is None:
-        return Deferred(scope, x.x, rows, (*x.hops, aggregation), x.weight)
-    return Deferred(scope, real(x), rows, (aggregation,))
-
-
-def linear(scope: Scope, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if isinstance(x, Deferred):
-        if x.result is None and x.weight is None:
-            return Deferred(scope, x.x, x.dims[0], x.hops, weight, bias)
-        x = x.value()
-    if isinstance(x, Lazy) or x.dim() != 2 or x.layout != torch.strided or not x.is_floating_point():
-        return F.linear(x, weight, bias)
-    if scope.defers and bias is None:
-        return Deferred(scope, x, x.shape[0], (), weight)
-    return product(x, weight, bias, scope.backend)
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling the module is no more than a product with its weight, plus its bias."""
+    return type(module) in LINEAR and not has_hooks(module) and "forward" not in vars(module)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     """`dense` is the faster way, once the work outweighs its Python."""
-    if x.shape[0] * weight.numel() < 1 << 23:
+    if isinstance(x, Lazy) or x.dim() != 2 or x.shape[0] * weight.numel() < 1 << 23:
         return F.linear(x, weight, bias)
-    return dense(x, weight, bias, backend=backend)
+    fits = x.layout == torch.strided and x.is_floating_point() and type(weight) in (Tensor, nn.Parameter)
+    return dense(x, weight, bias, backend=backend) if fits else F.linear(x, weight, bias)
+
+
+def project(module: Any, x: Tensor, backend: str) -> Tensor:
+    """`module(x)`."""
+    return product(x, module.weight, module.bias, backend) if is_plain(module) else module(x)
+
+
+def hop_and_project(hop: Callable[[Tensor], Tensor], module: Any, x: Tensor, backend: str) -> Tensor:
+    """`module(hop(x))` for a linear `hop`, which runs on the narrower side."""
+    if not is_plain(module) or (weight := module.weight).shape[0] >= weight.shape[1]:
+        return project(module, hop(x), backend)
+    return added(hop(product(x, weight, None, backend)), module.bias)
+
+
+def added(fresh: Tensor, other: Tensor | None) -> Tensor:
+    """Their sum, in the memory of the first if the type allows."""
+    return fresh if other is None else fresh.add_(other) if fresh.dtype == other.dtype else fresh + other

@@ -57,7 +57,7 @@ class Ends(OnEdges):
         if name != "index_select" or len(args) != 3 or args[2] is not self or self.row is None:
             return None
         x, axis = args[0], args[1] % args[0].dim()
-        if not (self.scope.kernels and x.is_floating_point()) or isinstance(x, OnEdges) or x.layout != torch.strided:
+        if not (self.scope.kernels and x.is_floating_point()) or isinstance(x, Lazy) or x.layout != torch.strided:
             return None
         self.edges.sizes[self.row] = x.shape[axis]
         gathered = Message(self.edges, "gather", (*x.shape[:axis], -1, *x.shape[axis + 1 :]), x.dtype)
@@ -95,9 +95,9 @@ class Message(OnEdges):
         if self.side is not None and math.prod(self.dims) > -self.widest():  # narrower than what it is made of
             return self.on_nodes().index_select(self.axis, self.edges.index[self.side])
         if self.op == "gather":
-            return real(self.nodes).index_select(self.axis, self.edges.index[self.side])
+            return self.nodes.index_select(self.axis, self.edges.index[self.side])
         if (pair := self.dot_product()) and len(self.dims) <= 2 and len(self.edges.sizes) == 2:
-            first, second = (real(part.on_nodes()) for part in sorted(pair, key=lambda part: part.side or 0))
+            first, second = (part.on_nodes() for part in sorted(pair, key=lambda part: part.side or 0))
             return self.edges.plain((len(first), len(second)), 1).edge_dot(first, second).to(self.dtype)
         return self.func(*(arg.value() if isinstance(arg, Message) else arg for arg in self.args))
 
@@ -127,7 +127,7 @@ class Message(OnEdges):
         if not guarded or math.prod(self.dims) != -1:
             return self.nodes
         # A node without edges may have a factor such as 1 / 0, which no stock message would ever see.
-        nodes, ids = real(self.nodes), self.edges.index[self.side]
+        nodes, ids = self.nodes, self.edges.index[self.side]
         if self.edges.weighted:
             return nodes.nan_to_num(1, 1, 1)
         unused = self.edges.kept(("unused", self.side, nodes.numel()), lambda: _absent(ids, nodes.numel()))

@@ -1,14 +1,16 @@
 """`Route`: one aggregation, along some edges into their targets."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphadv.swap.base import Scope
 from graphadv.swap.edge_lists import Edges, Looped
-from graphadv.swap.linear import hop
 from graphadv.swap.messages import Message, Weights
 from graphadv.swap.weighted import along
 from graphadv_kernels import Adjacency, Graph, aggregate_extreme
@@ -41,33 +43,27 @@ class Route:
             found = [*(factor.nan_to_num(torch.nan, 0, 0) for factor in found), self.edges.weight[:, None]]
         return reduce(torch.mul, found) if found else None
 
-    def of_sources(self, x: Tensor, axis: int, factors: list[Message]) -> Tensor:
-        """The sum or mean of x[j] times the factors, by the aggregation kernel. The nodes are along `axis`."""
-        edges, size, only = self.edges, (x.shape[axis], self.targets), factors[0] if len(factors) == 1 else None
-        edges.scope.fused, scale, norm, loops, averaged = True, None, None, False, False
-        adjacency = None
+    def hop(self, sources: int, factors: list[Message]) -> Callable[[Tensor], Tensor]:
+        """From x to the sum or mean of x[j] times the factors, by the aggregation kernel."""
+        edges, size, only = self.edges, (sources, self.targets), factors[0] if len(factors) == 1 else None
+        edges.scope.fused = True
         if isinstance(only, Weights) and only.op == "weights" and only.into in (None, self.into):
-            adjacency, norm, loops = only.source.adjacency(size, self.into), only.normalisation, only.loops
-        elif factors:
-            scale = self.scale(factors).squeeze(1)  # type: ignore[union-attr]
-        elif not isinstance(edges, Looped):
-            adjacency, norm, averaged = edges.adjacency(size, self.into), "row" if self.mean else None, True
+            out = _by_kernel(only.source.adjacency(size, self.into), only.normalisation, only.loops, edges.scope)
+        elif factors or isinstance(edges, Looped):
+            scale = self.scale(factors).squeeze(1) if factors else None  # type: ignore[union-attr]
+            out = partial(edges.aggregate, targets=self.targets, into=self.into, factors=scale)
+        else:
+            return _by_kernel(edges.adjacency(size, self.into), "row" if self.mean else None, False, edges.scope)
+        return (lambda x: self.averaged(out(x))) if self.mean else out
 
-        def aggregation(x: Tensor) -> Tensor:
-            rows = x if axis == 0 else x.movedim(axis, 0)
-            tail = rows.shape[1:]
-            heads = scale is not None and scale.dim() == 2
-            flat = rows if heads or len(tail) == 1 else rows.reshape(size[0], math.prod(tail))
-            if adjacency is None:
-                out = edges.aggregate(flat, self.targets, self.into, scale)
-            else:
-                _share_degrees(adjacency, norm, loops, x.dtype, edges.scope.static)
-                out = adjacency.aggregate(flat, norm, loops)
-            out = out if flat is rows else out.view(self.targets, *tail)
-            out = out if axis == 0 else out.movedim(0, axis).contiguous()
-            return out if averaged else self.averaged(out, axis)
-
-        return hop(edges.scope, x, self.targets, aggregation) if axis == 0 else aggregation(x)
+    def of_sources(self, x: Tensor, axis: int, factors: list[Message]) -> Tensor:
+        """The `hop` of an `x` of any shape, whose nodes are along `axis`."""
+        hop = self.hop(x.shape[axis], factors)
+        if axis == 0 and x.dim() in (2, 3):
+            return hop(x)
+        rows = x.movedim(axis, 0)
+        out = hop(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])))
+        return out.view(self.targets, *rows.shape[1:]).movedim(0, axis).contiguous()
 
     def of_edges(self, values: Tensor, axis: int, factors: list[Message]) -> Tensor:
         """The sum or mean of values that exist for each edge, in plain PyTorch."""
@@ -110,9 +106,10 @@ class Route:
         return out.scatter_add(axis, ids.expand_as(values), values)
 
 
-def _share_degrees(adjacency: Adjacency, norm: str | None, loops: object, dtype: torch.dtype, static: bool) -> None:
-    """Layers share a handed-over graph's degrees, so no activation checkpoint may count them as its own."""
+def _by_kernel(adjacency: Adjacency, norm: str | None, loops: Any, scope: Scope) -> Callable[[Tensor], Tensor]:
     weight = adjacency.weight
-    if norm and weight is not None and weight.requires_grad and not static and isinstance(loops, (bool, float)):
+    if norm and weight is not None and weight.requires_grad and not scope.static and not isinstance(loops, Tensor):
+        # Layers share a handed-over graph's degrees, so no activation checkpoint may count them as its own.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            adjacency.scale(norm, loops, sum_dtype(dtype))
+            adjacency.scale(norm, loops, sum_dtype(weight.dtype))
+    return partial(adjacency.aggregate, norm=norm, self_loops=loops)

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from graphadv.swap.edge_lists import Looped, Loopless
-from graphadv.swap.lazy import real
 from graphadv.swap.messages import Message
 from graphadv.swap.route import Route
 from graphadv.swap.terms import split_terms, summands
@@ -25,7 +24,7 @@ def attended(message: Message, route: Route, factors: list[Message]) -> Tensor |
     if not found:
         return None
     shape = heads, *([] if found["score"] == "additive" else [message.dims[-1]])
-    sent = real(value.on_nodes())
+    sent = value.on_nodes()
     values = sent if sent.dim() == 3 else sent[:, None]
     for name in ("source", "target", "edge"):
         if (term := found.get(name)) is not None:
@@ -78,11 +77,11 @@ def _dot(scores: Message, value: Message, extra: Any, into: int) -> dict[str, An
     key, edge = _with_edge_term(pair[1], 1 - into)
     if key is None or edge is not extra:
         return None
-    target = real(pair[0].on_nodes())
+    target = pair[0].on_nodes()
     for gain in gains:
         target = target * gain
     term = extra.value() if isinstance(extra, Message) else extra
-    return {"score": "dot", "source": real(key.on_nodes()), "target": target, "edge": term, "scale": scale}
+    return {"score": "dot", "source": key.on_nodes(), "target": target, "edge": term, "scale": scale}
 
 
 def _sum(scores: Message, value: Message, into: int) -> dict[str, Any] | None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from graphadv.swap.lazy import real
 from graphadv.swap.messages import Message
 
 
@@ -41,13 +40,13 @@ def split_terms(message: Message, into: int, with_gain: bool = False) -> Terms |
         for place, (sign, part) in enumerate(found):
             sides = {factor.side: factor for factor in part.parts if factor.dims == part.dims}
             if part.op == "mul" and sides.keys() == {0, 1}:
-                found[place], gain = (sign, sides[1 - into]), real(sides[into].on_nodes())
+                found[place], gain = (sign, sides[1 - into]), sides[into].on_nodes()
                 break
     if not any(part.side == 1 - into for _, part in found):
         return None
     sums: dict[int | None, Any] = {}
     for sign, part in found:
-        term = part.value() if part.side is None else real(part.on_nodes())
+        term = part.value() if part.side is None else part.on_nodes()
         term = term if sign > 0 else -term
         sums[part.side] = sums[part.side] + term if part.side in sums else term
     return Terms(sums[1 - into], sums.get(into), sums.get(None), gain)

@@ -16,7 +16,7 @@ from graphadv.swap.base import Scope
 from graphadv.swap.edge_lists import Edges
 from graphadv.swap.helpers import STEERED
 from graphadv.swap.lazy import Lazy
-from graphadv.swap.linear import linear
+from graphadv.swap.linear import LINEAR, product
 from graphadv.swap.messages import Ends
 from graphadv.swap.weighted import Weighted, ids_of
 from graphadv.torch_private import has_hooks, shallow_copy
@@ -26,7 +26,6 @@ _HOOKS = [
     for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for when in ("", "_pre")
 ]
-_LINEAR = (nn.Linear, pyg.Linear)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, pyg.MLP)
 
 
@@ -37,6 +36,14 @@ def obstacle(layer: Any) -> str | None:
     if layer.decomposed_layers != 1:
         return "it has decomposed_layers"
     return "it has hooks on its message passing" if any(map(vars(layer).get, _HOOKS)) else None
+
+
+@functools.cache
+def is_pygs_own(kind: Any) -> bool:
+    """Whether a class has only PyG's code for passing messages. PyG writes a `propagate` for each subclass itself."""
+    steps = [getattr(kind, step) for step in ("forward", "message", "aggregate", "update", "edge_update")]
+    generated = kind.propagate.__module__.endswith("_propagate")
+    return all(step.__module__.startswith("torch_geometric.") for step in steps + [kind.propagate] * (not generated))
 
 
 def is_edge_index(value: Any) -> bool:
@@ -70,7 +77,7 @@ class View:
 
 class _LinearView:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return linear(self.graphadv_scope, x, self.weight, self.bias)
+        return product(x, self.weight, self.bias, self.graphadv_scope.backend)
 
 
 class _SamplerView:
@@ -82,7 +89,7 @@ class _SamplerView:
 
 
 def view(module: Any, scope: Scope) -> Any:
-    seen = shallow_copy(module, _view_class(module.__class__), lambda child: _child(child, scope))
+    seen = shallow_copy(module, _view_class(module.__class__), lambda child: child_view(child, scope))
     state = vars(seen)
     state["graphadv_scope"] = scope
     if "propagate" in state and not obstacle(module):  # PyG leaves this behind after explaining
@@ -90,9 +97,9 @@ def view(module: Any, scope: Scope) -> Any:
     return seen
 
 
-def _child(module: Any, scope: Scope) -> Any:
+def child_view(module: Any, scope: Scope) -> Any:
     kind = type(module)
-    if kind in _LINEAR or kind in _CONTAINERS:
+    if kind in LINEAR or kind in _CONTAINERS:
         wanted = scope.kernels
     else:
         wanted = isinstance(module, pyg.Aggregation) and kind.__module__.startswith("torch_geometric.")
@@ -101,7 +108,7 @@ def _child(module: Any, scope: Scope) -> Any:
 
 @functools.cache
 def _view_class(kind: type) -> type:
-    extra = {pyg.MessagePassing: View, _LINEAR: _LinearView, pyg.SuperGATConv: _SamplerView}
+    extra = {pyg.MessagePassing: View, LINEAR: _LinearView, pyg.SuperGATConv: _SamplerView}
     mixins = [mixin for base, mixin in extra.items() if issubclass(kind, base)]
     return type(kind.__name__, (*mixins, _steered_class(kind)), {"__module__": kind.__module__})
 
