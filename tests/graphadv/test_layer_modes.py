@@ -258,7 +258,7 @@ def test_a_message_may_do_anything(step):
 
 def test_a_match_that_stock_does_not_confirm_is_dropped(monkeypatch):
     x, (stock, fast) = torch.randn(N, 7), pair(lambda: Custom(lambda _, x_j: x_j))
-    monkeypatch.setattr(Adjacency, "aggregate", lambda self, x, *rest: x)
+    monkeypatch.setattr(Adjacency, "aggregate", lambda self, x, **options: x)
     with pytest.warns(NotAccelerated, match="another result"):
         assert_close(fast(x, EDGES), stock(x, EDGES), torch.float32)
 

@@ -20,6 +20,7 @@ from graphadv.handover import Handover
 from graphadv.swap import take_over
 from graphadv.swap.base import NotAccelerated
 from graphadv_kernels import Adjacency, Graph
+from graphadv_kernels.graph.coalesce import merge_repeats
 from tests.helpers import ROOT, assert_all_close, assert_close, random_edges
 
 N, WIDTH = 14, 8
@@ -119,6 +120,7 @@ VARIANTS = {
     "FiLMConv types": (lambda w: pyg.FiLMConv(w, 3, RELATIONS), TYPE),
     "RGCNConv bases": (lambda w: pyg.RGCNConv(w, 3, RELATIONS, num_bases=2, aggr="sum"), TYPE),
     "RGCNConv blocks": (lambda w: pyg.RGCNConv(w, 4, RELATIONS, num_blocks=2), TYPE),
+    "FastRGCNConv bases": (lambda w: pyg.FastRGCNConv(w, 3, RELATIONS, num_bases=2), TYPE),
     "GINConv max": (lambda w: pyg.GINConv(mlp(w, 3), aggr="max"), PLAIN),
 }
 FUSED = ON_KERNELS | VARIANTS
@@ -222,3 +224,52 @@ def test_a_handover_reaches_the_layer(name):
     gradient = torch.autograd.grad(handed_over(fast, call, given, clean.requires_grad_()).sin().sum(), clean)[0]
     assert gradient.isfinite().all()
     assert gradient.any()
+
+
+@pytest.mark.parametrize("name", ["RGCNConv", "GINEConv", "GATConv edges", "Molecular", "GraphConv", "GCNConv"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_repeated_edges_keep_their_own_types_features_and_weights(name, weighted):
+    layer, call = prepared(name)[:2]
+    given = Inputs.drawn(torch.cat([EDGES, EDGES[:, 3:20]], 1), N, WIDTH, torch.float64)
+    weight = torch.rand(len(given.edge_type)).double() + 0.5 if weighted else None
+    if name == "GraphConv":
+        layer.aggr_module = pyg.MeanAggregation()
+    take_over(layer, "auto")
+    graph, merge = merge_repeats(Graph(given.edge_index, N))
+    ones = torch.ones(len(given.edge_type)).double()
+
+    def on_edges(values, mean):
+        assert not mean
+        return merge(values.double())
+
+    adjacency = Adjacency(graph, merge(ones if weight is None else weight))
+    handover = Handover(adjacency, given.edge_index, weight, on_edges, len(ones), unweighted=not weighted)
+    weighing = partial(layer, edge_weight=weight)
+    assert_close(call(weighing, replace(given, edge_index=handover.alias())), call(weighing, given))
+    assert handover.reached == [layer]
+
+
+def test_a_cache_of_the_layers_own_neither_answers_for_a_handover_nor_keeps_it():
+    class Remembers(pyg.SimpleConv):
+        def forward(self, x, edge_index):
+            if self.cache is None:
+                self.cache = super().forward(x, edge_index)
+            return self.cache
+
+    layer, given = graphadv.accelerate(Remembers()), Inputs.drawn(EDGES, N, WIDTH, torch.float64)
+    layer.cache, expected = None, pyg.SimpleConv()(given.x, EDGES)
+    for _ in range(2):
+        assert not handed_over(layer, PLAIN, given, torch.zeros(EDGES.shape[1] + 4).double()).any()
+        assert_close(layer(given.x, EDGES), expected)
+
+
+def test_a_layer_that_loses_the_weights_is_not_counted_as_reached():
+    class Dense(pyg.SimpleConv):
+        def forward(self, x, edge_index):
+            return super().forward(x, edge_index) + utils.to_dense_adj(edge_index.unique(dim=1), max_num_nodes=N)[0] @ x
+
+    layer, x = graphadv.accelerate(Dense()), torch.randn(N, WIDTH)
+    handover = Handover(Adjacency(Graph(EDGES, N), torch.rand(EDGES.shape[1])), EDGES)
+    assert_close(layer(x, handover.alias()), Dense()(x, EDGES), torch.float32)
+    assert not handover.reached
+    assert "unique" in handover.missed[layer]

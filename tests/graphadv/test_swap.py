@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -250,7 +251,9 @@ def test_pygs_own_attack_runs(kind):
         assert after < before
 
 
-@pytest.mark.parametrize("make", [sized(pyg.GCNConv), sized(pyg.SGConv)])
+@pytest.mark.parametrize(
+    "make", [sized(pyg.GCNConv), sized(pyg.SGConv), partial(pyg.SSGConv, 7, 9, 0.1), partial(pyg.EGConv, 7, 8)]
+)
 def test_a_changed_tensor_never_meets_a_stale_graph(make):
     stock, fast = pair(lambda: make(cached=True))
     stock.cached, x, edges = False, torch.randn(N, 7).double(), EDGES.clone()
