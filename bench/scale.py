@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import subprocess
-import sys
 import time
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
-from bench.speed.measure import Row, markdown, reset_peak, seconds, status_gib
+from bench.speed.measure import Row, in_new_process, markdown, reset_peak, seconds, status_gib
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
 from graphadv.train import prepare
@@ -41,6 +40,7 @@ def measure(name: str, **settings: Any) -> Row:
         "Graph, s": sort,
         "set-up, s": ready,
         "epoch, s": times[-1],
+        "ns for each edge": 1e9 * times[-1] / data.num_edges,
         "peak GiB": peak,
         "added GiB": peak - loaded,
         "estimate": training_bytes(Size.of(run.loader.dataset, run.settings), run.settings) / 2**30,
@@ -70,8 +70,7 @@ def main() -> None:
     options = parser.parse_args()
     rows = papers_estimate() if options.papers else []
     for name in () if options.papers else options.sizes:
-        code = f"import json, bench.scale as s; print(json.dumps(s.measure({name!r}, **{options.settings!r})))"
-        rows.append(json.loads(subprocess.check_output([sys.executable, "-c", code])))
+        rows.append(in_new_process(import_module("bench.scale").measure, name, **options.settings))
     print(markdown(rows))
 
 

@@ -7,16 +7,22 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.speed import chart, epochs, interfaces, kernels, messages, swap
+from bench.speed import chart, epochs, extensions, interfaces, kernels, messages, swap
 from bench.speed.graphs import DEVICE, real_data
-from bench.speed.measure import Row, hardware, markdown
+from bench.speed.measure import Row, fair_allocator, hardware, in_new_process, markdown
 
 SECTIONS: dict[str, Callable[[str], list[Row]]] = {
     "aggregate": kernels.aggregation,
+    "widths": kernels.odd_widths,
+    "avx2": kernels.with_avx2,
+    "extensions": extensions.aggregation,
     "kernels": kernels.others,
     "messages": messages.table,
     "epoch": epochs.arxiv_epoch,
+    "epoch-stock": partial(in_new_process, epochs.arxiv_epoch),
     "epoch-pyg": partial(epochs.arxiv_epoch, names=("PyG", "PyG compiled")),
+    "sampled": extensions.sampled_epoch,
+    "molecules": epochs.molecule_epochs,
     "candidates": epochs.candidate_cost,
     "memory": epochs.epoch_memory,
     "runs": epochs.whole_runs,
@@ -35,6 +41,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}")
     warnings.filterwarnings("ignore", "Sparse")
+    fair_allocator()
     options.out.mkdir(parents=True, exist_ok=True)
     file = options.out / "speed.json"
     setting = {"hardware": hardware(options.device), "graphs": "real" if real_data() else "generated"}

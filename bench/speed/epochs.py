@@ -152,10 +152,11 @@ def _default_run(name: str, device: str) -> Row:
     return _versus(f"default run, {name}, against PyG layers", ours, theirs, rounds=1 + (name == "cora"), warm=False)
 
 
-def _molecule_epoch(device: str) -> Row:
+def _molecule_epoch(device: str, batch_size: int) -> Row:
     graphs = molecules()
     cut = len(graphs) * 4 // 5
-    run = started(graphs, {"train": range(cut), "valid": range(cut, len(graphs) * 9 // 10)}, device=device)
+    split = {"train": range(cut), "valid": range(cut, len(graphs) * 9 // 10)}
+    run = started(graphs, split, batch_size=batch_size, device=device)
     network: Any = run.model
     peer = StockTrainer(
         StockGIN(network.config).to(device), run.settings.inner_steps, run.settings.eps, True, run.settings.lam
@@ -169,7 +170,11 @@ def _molecule_epoch(device: str) -> Row:
         for batch in validation:
             peer.predict(batch, batch.batch)
 
-    return _versus("epoch, NCI1, against PyG layers", epochs_of(run), theirs, rounds=9)
+    return _versus(f"epoch, NCI1, batches of {batch_size}, against PyG layers", epochs_of(run), theirs, rounds=7)
+
+
+def molecule_epochs(device: str) -> list[Row]:
+    return [_molecule_epoch(device, batch_size) for batch_size in (128, 256)]
 
 
 def all_pairs_epoch(device: str) -> Row:
@@ -180,12 +185,7 @@ def all_pairs_epoch(device: str) -> Row:
 
 
 def whole_runs(device: str) -> list[Row]:
-    return [
-        _default_run("cora", device),
-        _default_run("pubmed", device),
-        _molecule_epoch(device),
-        all_pairs_epoch(device),
-    ]
+    return [_default_run("cora", device), _default_run("pubmed", device), all_pairs_epoch(device)]
 
 
 FIRST_CALL = {

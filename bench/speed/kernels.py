@@ -10,10 +10,21 @@ from torch_geometric.utils import softmax
 
 from bench.peers.csr import CsrAggregate, CsrGraph
 from bench.speed.graphs import graph, tiny
-from bench.speed.measure import Job, Row, assert_same, fastest, interleaved, milliseconds, ratio
+from bench.speed.measure import (
+    FAIR_ALLOCATOR,
+    Job,
+    Row,
+    assert_same,
+    fastest,
+    in_new_process,
+    interleaved,
+    milliseconds,
+    ratio,
+)
 from graphadv_kernels import Graph, aggregate, edge_softmax, sign_step_
 from graphadv_kernels.cross_entropy import cross_entropy
 from graphadv_kernels.dense import dense
+from graphadv_kernels.runtime.memory import empty
 
 GRAPHS = ("cora", "pubmed", "coauthor_physics", "tolokers", "arxiv", "even", "skewed")
 WIDTHS = (3, 7, 40, 47, 128, 256, 512)
@@ -64,6 +75,29 @@ def aggregation(device: str, graphs: tuple[str, ...] = GRAPHS, widths: tuple[int
         routes = [CsrGraph(edge_index, nodes, reduce) for reduce in ((False, True) if device == "cpu" else (False,))]
         ours = Graph(edge_index, nodes)
         rows += [_aggregate_row(name, width, device, ours, routes) for width in ((7,) if tiny() else widths)]
+    return rows
+
+
+def with_avx2(device: str) -> list[Row]:
+    """On arxiv, with Numba, torch and MKL all held to AVX2."""
+    limits = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2"}
+    limits |= {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return []
+    return in_new_process(aggregation, "cpu", ("arxiv",), (47, 256), environment=limits | FAIR_ALLOCATOR)
+
+
+def odd_widths(device: str) -> list[Row]:
+    """Nanoseconds for each edge of a forward pass on a random graph far beyond the cache."""
+    nodes, rows = 200 if tiny() else 1_200_000, []
+    target = torch.arange(nodes, device=device).repeat_interleave(25)
+    random = Graph(torch.stack([torch.randint_like(target, nodes), target]), nodes)
+    weight = torch.rand(len(target), device=device)
+    for dtype, odd, aligned in ((BF16, 7, 8), (BF16, 47, 64), (BF16, 48, 64), (FP32, 47, 48))[: 1 if tiny() else None]:
+        inputs = {f"ours {width}": empty((nodes, width), weight, dtype).fill_(1) for width in (odd, aligned)}
+        times = interleaved({name: partial(aggregate, random, x, weight) for name, x in inputs.items()}, rounds=3)
+        each = [1e6 * milliseconds(spent) / len(target) for spent in times.values()]
+        rows.append({"type": str(dtype)[6:], "width": odd, "ns": each[0], "aligned": aligned, "its ns": each[1]})
     return rows
 
 

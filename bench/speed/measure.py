@@ -2,10 +2,14 @@
 
 import ctypes
 import gc
+import json
 import math
+import os
 import platform
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -17,6 +21,24 @@ from graphadv_kernels.runtime.memory import _pool
 
 Job = Callable[[], Any]
 Row = dict[str, Any]
+
+FAIR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 46)}  # for another process
+
+
+def fair_allocator() -> None:
+    """From now on glibc keeps freed memory, as our pool does, so a peer's large temporaries cost no page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_max, trim_threshold, libc = -4, -1, ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def in_new_process(function: Any, *arguments: Any, environment: Mapping[str, str] = {}, **named: Any) -> Any:
+    """The JSON result of a call in a process of its own, which starts with the stock allocator."""
+    call = f"{function.__name__}(*{arguments!r}, **{named!r})"
+    code = f"import json; from {function.__module__} import *; print(json.dumps({call}))"
+    printed = subprocess.check_output([sys.executable, "-W", "ignore", "-c", code], env=os.environ | dict(environment))
+    return json.loads(printed.splitlines()[-1])
 
 
 def seconds(job: Job, calls: int = 1) -> float:

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import ctypes
 import itertools
 import statistics
 import warnings
@@ -18,7 +17,18 @@ from torch_geometric.loader import DataLoader
 import graphadv
 from bench.layers import EDGE_WIDTH, HEADS, ON_KERNELS, STOCK, Inputs, mlp
 from bench.speed.graphs import DEVICE, graph, molecules, tiny
-from bench.speed.measure import Job, Row, assert_same, extra_gib, fastest, hardware, interleaved, markdown, ratio
+from bench.speed.measure import (
+    Job,
+    Row,
+    assert_same,
+    extra_gib,
+    fair_allocator,
+    fastest,
+    hardware,
+    interleaved,
+    markdown,
+    ratio,
+)
 
 GRAPHS = ("cora", "molecules", "amazon_computers", "arxiv")
 LAYERS = ON_KERNELS | STOCK
@@ -40,13 +50,6 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "GAT": lambda *sizes: pyg.GAT(*sizes[:3], HEADS * (sizes[3] // HEADS + 1), heads=HEADS),
     "SGC": lambda inputs, hidden, layers, outputs: pyg.SGConv(inputs, outputs, 2, cached=True),
 }
-
-
-def fair_allocator() -> None:
-    """Freed memory stays with the process, so PyG's large temporaries cost no page faults."""
-    mmap_max, trim_threshold, libc = -4, -1, ctypes.CDLL(None)
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
 
 
 def subject(kind: str, name: str, device: str) -> tuple[nn.Module, Callable[[Any], Job]]:
