@@ -13,7 +13,7 @@ from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.candidates import merge_values
 from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
-from graphadv_kernels.sample import trimmed
+from graphadv_kernels.sample import first_targets, trimmed
 
 
 class CleanEdges(NamedTuple):
@@ -102,10 +102,11 @@ class View:
         graph, weight = whole.graph, whole.weight
         assert weight is not None
         candidates = (graph.num_edges - hops.edges[-1]) // graph.num_targets  # after each node's own edges
-        nodes, edges = hops.nodes[later + 1], hops.edges[later] + candidates * hops.nodes[later]
+        rows, nodes = hops.nodes[later : later + 2]
+        edges = hops.edges[later] + candidates * rows
         if (graph, later) not in hops.graphs:
             hops.graphs[graph, later] = trimmed(graph, nodes, edges)
-        return Adjacency(hops.graphs[graph, later], weight[:edges], whole.in_degree(weight.dtype)[:nodes])
+        return Trimmed(hops.graphs[graph, later], weight[:edges], whole.in_degree(weight.dtype)[:nodes], rows)
 
     def on_edges(self, values: Tensor, mean: bool = True) -> Tensor:
         """Values of the caller's edges, for the edges of `adjacency`.
@@ -124,6 +125,20 @@ class View:
             weight = weight.to(values.dtype).clamp(min=1e-30).view(-1, *[1] * (values.dim() - 1))
             values = merge(values * weight) / merge(weight)
         return merge_values(values, base.graph, self.adjacency.graph, 0)
+
+
+class Trimmed(Adjacency):
+    """A square graph whose edges all end at its first `rows` nodes. `aggregate` may leave the other rows out."""
+
+    def __init__(self, graph: Graph, weight: Tensor, degree: Tensor, rows: int) -> None:
+        super().__init__(graph, weight, degree)
+        self.rows = rows
+
+    def aggregate(self, x: Tensor, norm: str | None = None, self_loops: Any = False) -> Tensor:
+        if norm == "sym" or self_loops is not False:  # these need the square
+            return super().aggregate(x, norm, self_loops)
+        degree = self.in_degree(sum_dtype(x.dtype))[: self.rows]
+        return Adjacency(first_targets(self.graph, self.rows), self.weight, degree).aggregate(x, norm)
 
 
 def first_rows(x: Tensor, rows: int | None) -> Tensor:

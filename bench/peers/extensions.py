@@ -1,4 +1,4 @@
-"""Peers with compiled extensions: pyg-lib, pytorch_sparse and DGL.
+"""Peers with compiled extensions: pyg-lib and pytorch_sparse.
 
 They are built for older torch, so this script runs in their own environment and imports nothing of ours.
 Its arguments are a function's name and a file of that function's arguments. It prints JSON.
@@ -60,11 +60,6 @@ def aggregation(
 
         matrix = SparseTensor(row=edge_index[1], col=edge_index[0], sparse_sizes=(len(x), len(x))).fill_cache_()
         products["pytorch_sparse"] = lambda: matrix.set_value(weight, layout="coo") @ x
-    if importlib.util.find_spec("dgl"):
-        import dgl
-
-        graph = dgl.graph(tuple(edge_index), num_nodes=len(x)).int()
-        products["DGL"] = lambda: dgl.ops.u_mul_e_sum(graph, x, weight[:, None])
 
     def both(product: Callable[[], Tensor]) -> tuple[Tensor, ...]:
         out = product()

@@ -49,6 +49,7 @@ class FullBatch(Loader):
                 graph, x=x, edge_index=None, adjacency=CachedAdjacency(graph.adjacency, x), coalesced=coalesced
             )
         self.training: GraphBatch | None = graph
+        self.rows = self.position[self.labelled["train"]].to(self.device)
         self.clean: Prediction | None = None
 
     def _training_inputs(self) -> tuple[Any, ...]:
@@ -72,8 +73,8 @@ class FullBatch(Loader):
 
     def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
         assert self.training is not None
-        ids, clean, self.clean = self.labelled["train"], self.clean, None
-        yield Step(self.training, self.position[ids].to(self.device), ids, clean=clean)
+        clean, self.clean = self.clean, None
+        yield Step(self.training, self.rows, self.labelled["train"], clean=clean)
 
     def whole(self, ids: Tensor) -> tuple[GraphBatch, Tensor]:
         assert self.training is not None

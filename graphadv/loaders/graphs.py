@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphadv.data.dataset import Dataset
 from graphadv.loaders.base import Loader, Step, pick, ranges
-from graphadv.loaders.packed import Packed, SortedEdges, prefetched
+from graphadv.loaders.packed import Packed, SortedEdges
 from graphadv.nn.base import Model
 from graphadv_kernels import Graph
 from graphadv_kernels.graph.csr import CSR
@@ -26,18 +26,18 @@ class GraphBatches(Loader):
         self.node_ptr = dataset.node_ptr.cpu()
         first_node = self.node_ptr[:-1].repeat_interleave(dataset.edge_ptr.cpu().diff())
         edge_index = dataset.edge_index.cpu() + first_node
-        self.edges = SortedEdges.of(self, edge_index, dataset.edge_weight, dataset.edge_attr)
+        self.edges = SortedEdges.of(self, dataset.nodes, edge_index, dataset.edge_weight, dataset.edge_attr)
         self.edge_ptr, self.x = self.edges.graph.incoming.ptr[self.node_ptr].long(), dataset.x
         if self.x is None and self.model.built_in:  # their degrees, one-hot
             self.x = self.model.read(None, edge_index, torch.repeat_interleave(self.node_ptr.diff())).bool()
 
     def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
-        for (ids, weight), graph in prefetched(self, lambda shard: self.pack(shard[0]), self.shards(generator)):
-            yield Step(graph, torch.arange(len(ids), device=self.device), ids, weight)
+        for ids, weight in self.shards(generator):
+            yield Step(self.pack(ids).deliver(self), torch.arange(len(ids), device=self.device), ids, weight)
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
         parts = ids.split(4 * (self.settings.batch_size or len(ids)))
-        return torch.cat([model.predict(graph).output for _, graph in prefetched(self, self.pack, parts)])
+        return torch.cat([model.predict(self.pack(part).deliver(self)).output for part in parts])
 
     def pack(self, ids: Tensor) -> Packed:
         whole, ids = self.edges, ids.cpu()

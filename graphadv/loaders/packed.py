@@ -1,10 +1,10 @@
 """Mini-batches are cut on the host from edges that were sorted once, so no step waits for a device's sizes."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.runtime.memory import moved
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +32,12 @@ class SortedEdges:
     coalesced: bool  # if not, each batch is coalesced on its own
 
     @classmethod
-    def of(cls, loader: Loader, edge_index: Tensor, weight: Tensor | None, attr: Tensor | None) -> "SortedEdges":
+    def of(
+        cls, loader: Loader, nodes: int, edge_index: Tensor, weight: Tensor | None, attr: Tensor | None
+    ) -> "SortedEdges":
         """Repeated edges are merged now, unless the model or the adversary can tell them apart."""
         weight, attr, eps = (t.cpu() if isinstance(t, Tensor) else t for t in (weight, attr, loader.settings.eps))
-        graph, built_in = Graph(edge_index.cpu(), loader.dataset.nodes), loader.model.built_in
+        graph, built_in = Graph(edge_index.cpu(), nodes), loader.model.built_in
         if loader.settings.undirected:
             graph, weight, attr = both_ways(graph, weight, attr)
         weighted, unweighted = weight is not None, weight is None or bool((weight == 1).all())
@@ -82,18 +82,19 @@ class Packed(NamedTuple):
         )  # fmt: skip
 
 
-def prefetched(loader: Loader, pack: Callable[[T], Packed], items: Iterable[T]) -> Iterator[tuple[T, GraphBatch]]:
-    """Each item with its batch. A thread packs the next while this one is in use, unless torch takes every core.
+def prefetched(loader: Loader, pack: Callable[[int], Packed], count: int) -> Iterator[GraphBatch]:
+    """So many batches. A thread packs the next while this one is in use, unless torch takes every core.
 
     `pack` must not draw from torch's global generator.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if loader.device.type == "cpu" and torch.get_num_threads() >= cores:
-        yield from ((item, pack(item).deliver(loader)) for item in items)
+        yield from (pack(step).deliver(loader) for step in range(count))
         return
     with ThreadPoolExecutor(1, "graphadv loader") as pool:
-        queue = ((item, pool.submit(pack, item)) for item in items)
-        following = next(queue, None)
-        while following is not None:
-            (item, packing), following = following, next(queue, None)
-            yield item, packing.result().deliver(loader)
+        following = pool.submit(pack, 0)
+        for step in range(1, count + 1):
+            packed = following.result()
+            if step < count:
+                following = pool.submit(pack, step)
+            yield packed.deliver(loader)

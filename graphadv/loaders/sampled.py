@@ -17,6 +17,7 @@ from graphadv.loaders.packed import Packed, SortedEdges, prefetched
 from graphadv.nn.base import Model
 from graphadv.training.footprint import evaluation_fits
 from graphadv_kernels import Adjacency
+from graphadv_kernels.runtime.memory import moved
 from graphadv_kernels.runtime.noise import noise_key
 from graphadv_kernels.sample import Block, Sampler
 
@@ -68,14 +69,14 @@ class Neighbourhoods(HostEvaluated):
     heavy as its true degree, so that every node has its true degree, in expectation.
 
     A model that `trims` gives outputs for the seeds alone. Its consistency loss then needs unlabelled
-    seeds: as many as in the whole graph for each labelled one, but at most one.
+    seeds too. They are drawn without replacement, as many as the labelled ones times the unlabelled share of the nodes.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         dataset, settings = self.dataset, self.settings
         edge_index, weight, attr = self.edges(not settings.inductive)
-        self.sorted = SortedEdges.of(self, edge_index, weight, None if self.model.built_in else attr)
+        self.sorted = SortedEdges.of(self, dataset.nodes, edge_index, weight, None if self.model.built_in else attr)
         degree = Adjacency(self.sorted.graph, self.sorted.weight).scale("row", True, self.sorted.weight.dtype)
         self.degree = degree.reciprocal().nan_to_num_(posinf=0)
         # Every pair, or the user's own perturbation, may join a seed to a node that a trimmed layer leaves out.
@@ -94,7 +95,8 @@ class Neighbourhoods(HostEvaluated):
         shards, key = list(self.shards(generator)), int(torch.randint(2**31, (), generator=generator))
         others = self.others[:0]
         if unlabelled and self.trims and self.settings.objective != "flag":
-            others = self.others[torch.randperm(len(self.others), generator=generator)[: len(self.training_rows)]]
+            wanted = len(self.training_rows) * len(self.others) // (len(self.training_rows) + len(self.others))
+            others = self.others[torch.randperm(len(self.others), generator=generator)[:wanted]]
         extra = others.tensor_split(self.ranks.size)[self.ranks.rank].tensor_split(len(shards))
         sampler = Sampler(self.sorted.graph, self.sorted.weight, self.degree)
 
@@ -102,8 +104,7 @@ class Neighbourhoods(HostEvaluated):
             seeds, noise = torch.cat([shards[step][0].cpu(), extra[step]]), noise_key(key, step, self.ranks.rank)
             return self.pack(sampler.block(seeds, self.settings.layers, self.settings.fanout, noise))
 
-        for step, graph in prefetched(self, pack, range(len(shards))):
-            ids, weight = shards[step]
+        for graph, (ids, weight) in zip(prefetched(self, pack, len(shards)), shards, strict=True):
             yield Step(graph, torch.arange(len(ids), device=self.device), ids, weight)
 
     def pack(self, block: Block) -> Packed:
@@ -138,8 +139,8 @@ class UsersLoader(HostEvaluated):
                 )
             ids = part.n_id.cpu()[: getattr(part, "batch_size", None)]  # seeds come first
             rows, given = trains[ids].nonzero()[:, 0], fields_of(part)
-            inputs = [given[name] for name in ("x", "edge_index", "edge_weight", "edge_attr")]
-            check_inputs(inputs[0], *inputs[2:])
-            inputs[0] = pick(self.x, part.n_id) if inputs[0] is None else inputs[0]
-            graph = self.graph(*inputs).coalesce(self.model.dtype, self.settings.eps)
-            yield Step(graph, rows.to(self.device), ids[rows])
+            x, edge_index, weight, attr = (given[name] for name in ("x", "edge_index", "edge_weight", "edge_attr"))
+            check_inputs(x, weight, attr)
+            x = pick(self.x, part.n_id) if x is None else x
+            edges = SortedEdges.of(self, len(part.n_id), edge_index, weight, attr)
+            yield Step(Packed(x, edges, edges.coalesce()).deliver(self), moved(rows, self.device), ids[rows])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.dense import dense
+from graphadv_kernels.runtime.memory import moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,5 @@ def one_hot(codes: Tensor, sizes: list[int], dtype: torch.dtype) -> Tensor:
     codes = codes[:, None] if codes.dim() == 1 else codes
     if codes.shape[1] != len(sizes):
         raise ValueError(f"expected {len(sizes)} columns of categories, not {codes.shape[1]}")
-    column = torch.tensor([c for c, size in enumerate(sizes) for _ in range(size)], device=codes.device)
-    value = torch.tensor([v for size in sizes for v in range(size)], device=codes.device)
+    column, value = moved(torch.tensor([(c, v) for c, size in enumerate(sizes) for v in range(size)]), codes.device).t()
     return (codes.index_select(1, column) == value).to(dtype)

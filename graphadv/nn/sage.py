@@ -25,7 +25,7 @@ class SAGELayer(Layer):
         return adjacency.aggregate(x, "row")
 
     def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
-        out = super().forward(encoded[0], adjacency, False, 0.0) + encoded[1]
+        out = super().forward(encoded[0], adjacency, False, 0.0).add_(encoded[1])
         return dense(out, None, None, relu, dropout, adjacency.graph.backend)
 
 

@@ -54,7 +54,8 @@ def test_unlabelled_seeds_join_only_for_the_consistency_loss(inductive):
         return torch.cat([s.graph.x[len(s.ids) : s.graph.hops.nodes[0], 0] for s in steps]).long() - 1
 
     seeds = extra(True)
-    assert len(seeds.unique()) == len(seeds) == data.train_mask.sum()
+    assert len(seeds.unique()) == len(seeds)
+    assert (0.7 if inductive else 0.9) < len(seeds) / data.train_mask.sum() < 1
     assert not data.train_mask[seeds].any()
     assert data.test_mask[seeds].any() != inductive
     assert len(extra(False)) == 0

@@ -91,6 +91,12 @@ def trimmed(graph: Graph, nodes: int, edges: int) -> Graph:
     return _from_incoming(*parts, graph.backend, graph.max_degree)
 
 
+def first_targets(graph: Graph, targets: int) -> Graph:
+    """As a rectangular graph, one whose edges all end at its first `targets` nodes."""
+    incoming = scheduled(graph.incoming.ptr[: targets + 1], *graph.incoming[1:3], graph.backend, graph.max_degree)
+    return Graph.from_sorted(incoming, graph.outgoing, graph.missing_loops[:targets], graph.backend, graph.max_degree)
+
+
 def _from_incoming(
     ptr: Tensor, source: Tensor, target: Tensor, missing_loops: Tensor, backend: str, max_degree: int | None
 ) -> Graph:
