@@ -70,12 +70,12 @@ class WithEdgeFeatures(torch.nn.Module):
         return self.conv(x, edge_index, edge_attr)
 
 
-@pytest.mark.parametrize("repeats", [0, 500])
-def test_a_users_model_gets_edge_attr_in_blocks(repeats):
-    edge_index = torch.cat([DATA.edge_index, DATA.edge_index[:, :repeats]], 1)
+@pytest.mark.parametrize(("repeats", "batch_size"), [(0, 50), (500, 50), (500, None)])
+def test_a_users_model_gets_each_edges_own_edge_attr(repeats, batch_size):
+    edge_index = torch.cat([DATA.edge_index.unique(dim=1), DATA.edge_index[:, :repeats]], 1)
     data = changed(DATA, edge_index=edge_index, edge_attr=torch.randn(edge_index.shape[1], 2))
     model = WithEdgeFeatures()
-    run = prepare(data, None, Settings(model=model, layers=1, batch_size=50, fanout=600, lam=0, device="cpu"))
+    run = prepare(data, None, Settings(model=model, layers=1, batch_size=batch_size, fanout=600, device="cpu"))
     batch = next(run.loader.steps(torch.Generator()))
     exact = model(data.x, data.edge_index, data.edge_attr)[batch.ids]
     assert_close(run.model.predict(batch.graph).output[batch.rows], exact, torch.float32)
