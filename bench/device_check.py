@@ -7,6 +7,7 @@ rehearses the same steps on the CPU. The file is rewritten after each step.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -14,11 +15,29 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-_TESTS = [
-    f"tests/kernels/test_{name}.py"
-    for name in ("aggregate", "step", "dense", "edge_softmax", "cross_entropy", "candidates")
-]
-_TESTS += ["tests/graphadv/test_adversary.py", "tests/graphadv/test_training.py"]
+# Arguments of pytest. The manual's snippets choose the GPU by themselves.
+_TESTS = {
+    str(file.relative_to(ROOT)): ["-k", "triton"]
+    for file in [*sorted(ROOT.glob("tests/kernels/test_*.py")), *ROOT.glob("tests/graphadv/test_adversary.py")]
+    if re.search(r"def test_\w+\(\s*(triton_target|target|fused)\b", file.read_text()) and "compiles" not in file.name
+}
+_TESTS |= {"tests/graphadv/test_training.py": ["-k", "triton"], "tests/test_docs.py": ["-k", "snippets"]}
+
+
+def _training(device: str) -> list[dict[str, Any]]:
+    """The default call and sampled epochs on a generated graph, with the time of the last epoch."""
+    import graphadv
+    from graphadv.data.synthetic import planted_graph
+
+    rows, data = [], planted_graph(nodes=2000 if device == "cpu" else 50_000)
+    for name, settings in {"default": {}, "sampled": {"model": "sage", "batch_size": 1024, "epochs": 3}}.items():
+        ends: list[float] = []
+        settings |= {"callback": lambda _, ends=ends: ends.append(time.perf_counter()), "progress": False}
+        score = graphadv.train_fast(data, device=device, **settings).metrics["test"]
+        if not score > 0.4:
+            raise AssertionError(f"the {name} run scores {score}, where chance is 0.2")
+        rows.append({"run": name, "test": score, "epoch seconds": ends[-1] - ends[-2]})
+    return rows
 
 
 def _measure(section: str, out: Path) -> None:
@@ -30,6 +49,7 @@ def _measure(section: str, out: Path) -> None:
         "aggregate": lambda: kernels.aggregation(device, ("arxiv",), (40, 256)),
         "kernels": lambda: kernels.others(device),
         "epoch": lambda: epochs.arxiv_epoch(device),
+        "training": lambda: _training(device),
         "epoch-pyg": lambda: epochs.arxiv_epoch(device, ("PyG",)),
         "all-pairs": lambda: [epochs.all_pairs_epoch(device)],
     }[section]()
@@ -68,9 +88,9 @@ def main() -> int:
 
     # Compiling takes most of the tests' time, so the files run side by side. The timings run alone.
     halfway = time.monotonic() + 30 * options.minutes
-    for name, process in [(name, start("pytest", "-q", "-k", "triton", name)) for name in _TESTS]:
+    for name, process in [(name, start("pytest", "-q", *chosen, name)) for name, chosen in _TESTS.items()]:
         finish(name, process, halfway)
-    for section in ("aggregate", "epoch", "kernels", "all-pairs", "epoch-pyg"):
+    for section in ("training", "aggregate", "epoch", "kernels", "all-pairs", "epoch-pyg"):
         finish(section, start("bench.device_check", "--section", section, "--out", str(out)), end)
     print(out.read_text())
     return int(failed)

@@ -246,3 +246,12 @@ def test_padding_rows_to_cache_lines_changes_nothing(width, monkeypatch):
         return out, *torch.autograd.grad(out.sin().sum(), leaves)
 
     torch.testing.assert_close(run("cpu"), run("reference"), rtol=1e-3, atol=1e-4)
+
+
+def test_fp16_keeps_edge_gradients_that_fp16_could_not_hold(target):
+    graph = Graph(random_edges(9, 40).to(target.device), 9, target.backend)
+    x, weight = torch.full((9, 7), 2.0**-14, device=target.device), torch.ones(graph.num_edges, device=target.device)
+    with torch.autocast(target.device, torch.float16):
+        assert Adjacency(graph).hops(x, weight[:3], "row", True).dtype == torch.float32
+        out = aggregate(graph, x.half(), weight.requires_grad_())
+        assert torch.autograd.grad(out, weight, x.half())[0].unique().tolist() == [7 * 2.0**-28]

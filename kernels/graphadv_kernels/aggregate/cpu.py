@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
-from graphadv_kernels.runtime.memory import padded
+from graphadv_kernels.runtime.memory import empty, padded
 from graphadv_kernels.runtime.rows import edges_ahead
 from graphadv_kernels.runtime.tasks import task_range, task_rows
 from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total, zeros
@@ -193,6 +194,14 @@ def spmm(
             task_count((col.shape[0] + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
             x.shape[-1], offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
         )  # fmt: skip
+
+
+def spmm_add(*arguments: Any) -> None:
+    """`spmm` that adds to `out`, its last argument."""
+    *inputs, out = arguments
+    product = empty(out.shape, out)
+    spmm(*inputs, product)  # type: ignore[call-arg]
+    out.add_(product)
 
 
 def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:

@@ -23,14 +23,14 @@ def spmm_kernel(
     out: tl.tensor, out_partials: tl.tensor, partner: tl.tensor, edge_dot: tl.tensor,
     loop_dot: tl.tensor, flow: tl.tensor, flow_partials: tl.tensor, vectors: tl.tensor, odd_width: tl.tensor,
     HEADS: tl.constexpr, OFFSET: tl.constexpr, REAL: tl.constexpr, GPU: tl.constexpr, DOTS: tl.constexpr,
-    FEATURES: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
+    ADD: tl.constexpr, FEATURES: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """SpMM with SDDMM over FEATURES features from OFFSET on; the formulas are in `operator.py`.
 
     A row of `x` is `vectors` times 16 bytes. If it is padded to that, `odd_width` is the width of
     `out` and `partner`. A program owns PIECES pairs of a piece and a head, and loads a tile of
-    PIECES × EDGES × FEATURES at each step. A row's first piece also takes its added loop. `GPU` only
-    keeps the autotuner's choices apart.
+    PIECES × EDGES × FEATURES at each step. A row's first piece also takes its added loop and, with
+    ADD, what `out` held. `GPU` only keeps the autotuner's choices apart.
     """
     row, start, length, partial, head = read_heads(plan, pieces, HEADS, PIECES)
     stride = vectors * (128 // x.dtype.element_ty.primitive_bitwidth)
@@ -70,8 +70,8 @@ def spmm_kernel(
         done += EDGES
 
     result = tl.sum(summed, 1)
+    leads = used & (start == tl.load(ptr + row, used, other=0))
     if loops is not None:
-        leads = used & (start == tl.load(ptr + row, used, other=0))
         itself = tl.load(x + node[:, None] * stride + feature[None, :], leads[:, None] & stored, other=0).to(REAL)
         if col_scale is not None:
             itself *= tl.load(col_scale + node, leads, other=0)[:, None]
@@ -84,6 +84,8 @@ def spmm_kernel(
     if out is not None:
         offset = head[:, None].to(tl.int64) * width + feature[None, :]
         result *= outer[:, None]
+        if ADD:
+            result += tl.load(out + node[:, None] * width + feature[None, :], leads[:, None] & inside, other=0).to(REAL)
         store_sum(out, out_partials, row[:, None], partial[:, None], HEADS * width, offset, result, inside)
     if flow is not None:
         flowed = tl.sum(flowing, 1)
@@ -145,16 +147,16 @@ def tile_shapes(features: int, dots: bool) -> list[dict[str, int]]:
 
 
 @cache
-def _tuned(features: int, dots: bool) -> Tuned:
+def _tuned(features: int, dots: bool, add: bool) -> Tuned:
     configs = [triton.Config(shape, num_warps=shape.pop("num_warps")) for shape in tile_shapes(features, dots)]
-    return Tuned(spmm_kernel, configs, ["GPU", "HEADS", "DOTS", "FEATURES"])
+    return Tuned(spmm_kernel, configs, ["GPU", "HEADS", "DOTS", "ADD", "FEATURES"], ["out"] if add else [])
 
 
 def spmm(
     csr: CSR, heads: int, x: Tensor, weight: Tensor | None, row_scale: Tensor | None,
     col_scale: Tensor | None, loops: Tensor | None, out: Tensor | None,
     partner: Tensor | None = None, edge_dot: Tensor | None = None, loop_dot: Tensor | None = None,
-    flow: Tensor | None = None,
+    flow: Tensor | None = None, add: bool = False,
 ) -> None:  # fmt: skip
     width, pieces, lanes = x.shape[-1], tiles.piece_count(csr), 16 // x.element_size()
     if pieces * heads == 0:
@@ -174,15 +176,20 @@ def spmm(
                 csr.plan, pieces, csr.ptr, csr.col, csr.eid, x, weight, row_scale, col_scale, loops, out,
                 out_partials, partner, edge_dot, loop_dot, flow, flow_partials, stride // lanes,
                 None if stride == width else width, heads, offset, tiles.real_type(x), gpu_model(x.device),
-                dots, features,
+                dots, add, features,
             )  # fmt: skip
             if csr.edges < _TUNING_EDGES:
                 spmm_kernel[grid](*arguments, **tile_shapes(features, dots)[0])
             else:
-                _tuned(features, dots)(grid, *arguments)
+                _tuned(features, dots, add)(grid, *arguments)
         for partials, whole in ((out_partials, out), (flow_partials, flow)):
             if partials is not None and whole is not None:
                 tiles.join(csr, partials, whole)
+
+
+def spmm_add(*arguments: Any) -> None:
+    """`spmm` that adds to `out`."""
+    spmm(*arguments, add=True)  # type: ignore[misc]
 
 
 def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:

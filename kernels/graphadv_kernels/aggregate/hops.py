@@ -59,7 +59,9 @@ class NarrowHops(torch.autograd.Function):
         for before, after in pairwise(each):
             spmm(incoming, 1, before, weight, scale, scale if symmetric else None, loops, after)
         ctx.save_for_backward(x, hop_weights, weight, scale, loops, states)
-        return torch.mm(hop_weights[None].to(x.dtype), states.flatten(1)).view(x.shape)
+        out = x.new_empty(x.shape)  # given `out`, autocast leaves the product in the type of `x`
+        torch.mm(hop_weights[None].to(x.dtype), states.flatten(1), out=out.view(1, -1))
+        return out
 
     @staticmethod
     @two_way_backward
@@ -69,12 +71,11 @@ class NarrowHops(torch.autograd.Function):
         if torch.is_grad_enabled():
             return _differentiable_backward(ctx, inputs, grad)
         _, hop_weights, weight, scale, loops = inputs
-        spmm, outgoing = bodies("aggregate", backend).spmm, directions(topology)[1]
+        spmm_add, outgoing = bodies("aggregate", backend).spmm_add, directions(topology)[1]
         grads = torch.mul(hop_weights.to(grad.dtype)[:, None, None], grad, out=empty(states.shape, states))
-        each, arriving = grads.unbind(), empty(grad.shape, states)
+        each = grads.unbind()
         for hop in range(len(each) - 1, 0 if wanted[0] else 1, -1):
-            spmm(outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, arriving)
-            each[hop - 1].add_(arriving)
+            spmm_add(outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, each[hop - 1])
         result = [
             each[0],
             widened(states.flatten(1)) @ widened(grad.flatten()) if wanted[1] else None,

@@ -127,9 +127,8 @@ def merge(
         candidate_kernel, added, incoming.ptr, outgoing.ptr, nodes, ring, *layout, tiles.float_bits(fraction),
         col, new_weight, out_col, out_eid,
     )  # fmt: skip
-    with tiles.on_device(weight):
-        tiles.over_pieces(merge_kernel, incoming, 1, *incoming[:2], None, weight, *layout, col, None, new_weight)
-        tiles.over_pieces(merge_kernel, outgoing, 1, *outgoing[:3], None, *layout, out_col, out_eid, None)
+    tiles.over_pieces(merge_kernel, incoming, *incoming[:2], None, weight, *layout, col, None, new_weight)
+    tiles.over_pieces(merge_kernel, outgoing, *outgoing[:3], None, *layout, out_col, out_eid, None)
     return col, new_weight, out_col, out_eid
 
 

@@ -78,21 +78,18 @@ def over_values(kernel: Any, count: int, first: Tensor, *arguments: Any) -> None
             kernel[(triton.cdiv(count, FLAT_TILE),)](first, *arguments, BLOCK=FLAT_TILE, num_warps=8)
 
 
-def over_heads(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
-    """Launch a kernel that calls `read_heads`. It takes the plan first, and HEADS, PIECES and EDGES last."""
+def over_pieces(kernel: Any, csr: CSR, *arguments: Any, heads: int = 1, **constants: int) -> None:
+    """Launch a kernel with one number for each edge and head. It takes the plan first, and PIECES and EDGES last."""
     pieces = piece_count(csr)
     if pieces * heads:
         with on_device(csr.ptr):
             grid = (triton.cdiv(pieces * heads, SCALAR_TILE["PIECES"]),)
-            kernel[grid](csr.plan, pieces, *arguments, HEADS=heads, **SCALAR_TILE)
+            kernel[grid](csr.plan, pieces, *arguments, **constants, **SCALAR_TILE)
 
 
-def over_pieces(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
-    """Launch a kernel that takes the plan first and handles one number for each edge and head."""
-    pieces = piece_count(csr)
-    if pieces:
-        grid = triton.cdiv(pieces, SCALAR_TILE["PIECES"]), heads
-        kernel[grid](csr.plan, pieces, *arguments, **SCALAR_TILE)
+def over_heads(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
+    """`over_pieces` for a kernel that takes HEADS and calls `read_heads`."""
+    over_pieces(kernel, csr, *arguments, heads=heads, HEADS=heads)
 
 
 def scratch(csr: CSR, like: Tensor, width: int) -> Tensor:

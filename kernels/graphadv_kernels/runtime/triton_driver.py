@@ -31,14 +31,15 @@ def gpu_model(device: torch.device) -> str:
 
 
 class Tuned:
-    """A kernel under Triton's autotuner. `key` names the arguments that a choice depends on.
+    """A kernel under Triton's autotuner. `key` names the arguments that a choice depends on, and
+    `updated` the tensors that the kernel both reads and writes.
 
     A tile's shape fixes the order of summation, so choices are kept on disk, beside the compiled
     kernels. A seed then gives the same bits in later runs.
     """
 
-    def __init__(self, kernel: Any, configs: list[triton.Config], key: list[str]) -> None:
-        self._tuner = triton.autotune(configs, key, cache_results=True)(kernel)
+    def __init__(self, kernel: Any, configs: list[triton.Config], key: list[str], updated: list[str]) -> None:
+        self._tuner = triton.autotune(configs, key, restore_value=updated, cache_results=True)(kernel)
         self._lock = threading.Lock()  # the autotuner keeps a call's arguments on itself
 
     def __call__(self, grid: Any, *arguments: Any) -> None:

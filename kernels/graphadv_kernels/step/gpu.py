@@ -98,7 +98,7 @@ def graph_step(
     partials = tiles.scratch(incoming, weight, 1)
     with tiles.on_device(weight):
         tiles.over_pieces(
-            graph_step_kernel, incoming, 1, incoming.col, mirror, weight, clean, grad, degree_grad,
+            graph_step_kernel, incoming, incoming.col, mirror, weight, clean, grad, degree_grad,
             float_bits(eps), eps_each, float_bits(fraction), float_bits(upper), key, degree,
             partials, corners,
         )  # fmt: skip

@@ -1,0 +1,152 @@
+"""The library where `torch.cuda.is_available()`: no device mix anywhere, and no unlisted wait inside a step."""
+
+import re
+from collections import Counter
+
+import pytest
+import torch
+from torch_geometric.data import Data
+from torch_geometric.loader import RandomNodeLoader
+from torch_geometric.nn import GAT, GCN, GraphSAGE
+
+import graphadv
+from graphadv.data.synthetic import planted_graph
+from graphadv.registry import ATTACKS, MODELS
+from graphadv.train import Trainer
+from graphadv_kernels import Graph, aggregate
+from graphadv_kernels.candidates import with_candidates
+from graphadv_kernels.graph.coalesce import coalesce
+from tests.helpers import HARD_GRAPHS, ROOT, changed, random_edges
+from tests.pretend_gpu import PretendGPU
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
+
+DATA = planted_graph(nodes=80, features=16, classes=4)
+EDGES = DATA.num_edges
+GRAPHS = [Data(torch.randn(6, 16), random_edges(6, 14, seed), y=torch.tensor([seed % 2])) for seed in range(20)]
+RUNS = {name: (DATA, {"model": name}) for name in MODELS} | {
+    "weights": (changed(DATA, edge_weight=torch.rand(EDGES)), {"eps": torch.rand(EDGES), "undirected": False}),
+    "sparse features": (changed(DATA, x=lambda x: (x > 2).float().to_sparse()), {}),
+    "degree bounds": (DATA, {"bounds": "degree", "undirected": True, "inductive": True}),
+    "features too": (DATA, {"perturb": "both", "steps": 2, "precision": "bf16"}),
+    "every pair": (DATA, {"model": "gcn", "candidates": "all"}),
+    "noise": (DATA, {"attack": "noise"}),
+    "gumbel": (DATA, {"attack": "gumbel"}),
+    "flag": (DATA, {"attack": "flag"}),
+    "contrastive": (DATA, {"loss": "contrastive"}),
+    "regression": (changed(DATA, y=lambda y: y + 0.5), {}),
+    "sampled": (DATA, {"batch_size": 16}),
+    "own loader": (DATA, {"loader": RandomNodeLoader(changed(DATA, n_id=torch.arange(80)), 2)}),
+    "graphs": (GRAPHS, {"batch_size": 8}),
+    "own GCN": (DATA, {"model": GCN(16, 16, 2, 4)}),
+    "own GraphSAGE": (DATA, {"model": GraphSAGE(16, 16, 2, 4)}),
+    "own GAT": (DATA, {"model": GAT(16, 16, 2, 4, heads=2)}),
+}
+
+# Every wait that is left in a step, beside the full-batch loader's copy of the training rows. Any other fails.
+STILL_WAIT = {
+    "weights": ["graphadv.adversary.edges.edge_eps"],
+    "features too": ["graphadv.adversary.features.__init__"],
+    "flag": ["graphadv.adversary.features.__init__"],
+    "contrastive": ["graphadv.objectives.contrastive.distance"],
+    "own loader": [
+        "graphadv.batch.coalesce",
+        "graphadv.loaders.base.<genexpr>",
+        "graphadv.loaders.sampled.steps",
+        "graphadv.nn.base.graph",
+    ],
+}
+host_inputs = pytest.mark.xfail(strict=True, raises=ValueError, reason="a model on the GPU refuses host tensors")
+
+
+def train(data, **settings):
+    return graphadv.train_fast(data, **({"epochs": 2, "warmup": 0, "progress": False} | settings))
+
+
+def test_the_pretence_catches_what_cuda_would():
+    with PretendGPU() as gpu:
+        there, here = torch.ones(3, device="cuda", requires_grad=True), torch.ones(3)
+        (there * here.cuda()).sum().backward()
+        assert there.grad.is_cuda and here.is_cpu and list(gpu.waits) == [("the caller", "copy")]
+        there.sum().item(), there[there > 0]
+        assert gpu.waits.total() == 3
+        for mistake in (lambda: there + here, there.detach().numpy, lambda: here[there.long()]):
+            with pytest.raises((RuntimeError, TypeError), match="device"):
+                mistake()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_training(name, monkeypatch):
+    (data, settings), waits = RUNS[name], Counter()
+    epoch, validate = Trainer.epoch, Trainer._validate
+
+    def started(trainer, *arguments):
+        gpu.waits.clear()
+        return epoch(trainer, *arguments)
+
+    def stepped(trainer, *arguments):
+        if trainer.history:  # the first epoch may fill caches
+            waits.update(gpu.waits)
+        return validate(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "epoch", started)
+    monkeypatch.setattr(Trainer, "_validate", stepped)
+    with PretendGPU() as gpu:
+        assert all(parameter.is_cuda for parameter in train(data, **settings).model.parameters())
+    assert {place for place, _ in waits} <= {"graphadv.loaders.full.steps", *STILL_WAIT.get(name, [])}
+
+
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_attacks(attack):
+    with PretendGPU():
+        result = train(DATA, model="gcn")
+        options = {"epochs": 5, "block_size": 500}
+        report = graphadv.evaluate(result.model, DATA, [attack], [0.05], attack_options=options)
+    assert 0 <= report.score(attack, 0.05) <= 1
+
+
+@host_inputs
+def test_checkpoints_and_results(tmp_path):
+    def interrupt(record):
+        raise KeyboardInterrupt
+
+    with PretendGPU():
+        with pytest.warns(UserWarning, match="interrupted"):
+            train(DATA, checkpoint=tmp_path / "run.npz", epochs=3, callback=interrupt)
+        result = train(DATA, checkpoint=tmp_path / "run.npz", epochs=3)
+        result.save(tmp_path / "model.npz")
+        outputs = [
+            model(DATA.x, DATA.edge_index) for model in (result.model, graphadv.load(tmp_path / "model.npz").model)
+        ]
+        assert len(result.history) == 3 and all(output.is_cpu for output in outputs)
+    torch.testing.assert_close(*outputs)
+
+
+@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/api.md", marks=host_inputs)])
+def test_snippets(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train_fast, scope = graphadv.train_fast, {}
+    monkeypatch.setattr(graphadv, "train_fast", lambda *a, **settings: train_fast(*a, **settings | {"epochs": 3}))
+    with PretendGPU() as gpu:
+        exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)), scope)
+    assert "test" in scope["result"].metrics and gpu.launches
+
+
+@pytest.mark.parametrize(("name", "joins"), [("directed path", 0), ("hub", 1)])
+def test_triton_bodies_never_wait_and_join_only_split_rows(name, joins):
+    edge_index, nodes, _ = HARD_GRAPHS[name]
+    host = Graph(edge_index, nodes)
+    base = coalesce(host, torch.ones(host.num_edges))[0]
+    with PretendGPU(interpret=True) as gpu:
+        on_gpu, x = edge_index.cuda(), torch.ones(nodes, 8, device="cuda", requires_grad=True)
+        gpu.waits.clear()
+        batch = torch.zeros(nodes, dtype=torch.long, device="cuda")
+        merged = with_candidates(base.to(torch.device("cuda")), 1.0, 1, batch)
+        aggregate(merged.graph, x, merged.weight.clamp(min=0).requires_grad_(), "sym", True).sum().backward()
+        aggregate(Graph(on_gpu, nodes, check=False), x)
+        graph = host.to("cuda")
+        gpu.launches = 0
+        aggregate(graph, x)
+    assert not gpu.waits
+    assert gpu.launches == 1 + joins
