@@ -99,6 +99,8 @@ class _Calls(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if not all(issubclass(kind, Tensor) for kind in types):  # a stand-in for a tensor has the first word
+            return NotImplemented
         kwargs, name, gpu = dict(kwargs or {}), getattr(function, "__name__", ""), self.gpu
         if name == "__get__":
             asked = getattr(function.__self__, "__name__", "")

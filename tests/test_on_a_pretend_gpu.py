@@ -57,7 +57,6 @@ STILL_WAIT = {
         "graphadv.nn.base.graph",
     ],
 }
-host_inputs = pytest.mark.xfail(strict=True, raises=ValueError, reason="a model on the GPU refuses host tensors")
 
 
 def train(data, **settings):
@@ -106,7 +105,6 @@ def test_attacks(attack):
     assert 0 <= report.score(attack, 0.05) <= 1
 
 
-@host_inputs
 def test_checkpoints_and_results(tmp_path):
     def interrupt(record):
         raise KeyboardInterrupt
@@ -123,7 +121,7 @@ def test_checkpoints_and_results(tmp_path):
     torch.testing.assert_close(*outputs)
 
 
-@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/api.md", marks=host_inputs)])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train_fast, scope = graphadv.train_fast, {}

@@ -117,7 +117,7 @@ class Adjacency:
         if norm not in _POWERS:
             raise ValueError(f"norm must be None, 'sym' or 'row', not {norm!r}")
         mode = (torch.is_grad_enabled(), torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
-        key = None if isinstance(self_loops, Tensor) or needs_reference() else (norm, float(self_loops), dtype, mode)
+        key = None if isinstance(self_loops, Tensor) else (norm, float(self_loops), dtype, mode)
         if key in self._scales:
             return self._scales[key]
         degree, loops = self.in_degree(dtype), self.loops(self_loops, dtype)
@@ -127,7 +127,7 @@ class Adjacency:
             degree = degree + loops
         # Infinity stands in for zero, as both its negative powers and their derivatives are zero.
         scale = degree.masked_fill(degree == 0, torch.inf).pow(_POWERS[norm])
-        if key is not None:
+        if key is not None and not needs_reference():
             self._scales[key] = scale
         return scale
 
@@ -146,7 +146,8 @@ class Adjacency:
             return self_loops.to(dtype)
         if not self_loops:
             return None
-        missing = self.graph.missing_loops.to(dtype)
+        missing = self.graph.missing_loops
+        missing = missing if missing.dtype == dtype else missing.to(dtype)
         return missing if self_loops == 1 else missing * self_loops
 
 

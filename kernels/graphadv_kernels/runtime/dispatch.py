@@ -4,17 +4,23 @@ A kernel reads raw memory, so torch cannot see what it does. A call therefore ta
 
 - `needs_reference`: plain PyTorch, which every transform and exporter understands.
 - `is_traced`: the operator that is registered with `torch.library`, for `torch.compile` and `torch.export`.
-- Otherwise the kernel, with each tensor passed through `materialised`.
+- Otherwise the kernel, with its tensors passed through `materialised`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphadv_kernels.runtime.torch_private import has_storage, in_fx_trace, in_transform, is_zero_tensor
+from graphadv_kernels.runtime.torch_private import (
+    has_storage,
+    in_fx_trace,
+    in_transform,
+    is_intercepted,
+    is_zero_tensor,
+)
 
 _ORDINARY = frozenset([Tensor, torch.nn.Parameter])
 _NOT_TENSORS = frozenset([type(None), bool, int, float, str, list, tuple])
@@ -36,6 +42,18 @@ def needs_reference(*values: Any) -> bool:
     return torch.jit.is_tracing()
 
 
+def is_eager(values: Iterable[Any]) -> bool:
+    """True only if neither `needs_reference` nor `is_traced` holds. It is one quick pass, for small graphs."""
+    if torch.compiler.is_compiling() or is_intercepted():
+        return False
+    for value in values:
+        if type(value) not in _NOT_TENSORS and (
+            type(value) not in _ORDINARY or value.is_meta or not has_storage(value)
+        ):
+            return False
+    return True
+
+
 def is_recorded() -> bool:
     """Whether `torch.jit.trace` or an ONNX export is recording a program that must run without us."""
     return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
@@ -54,7 +72,7 @@ def is_traced(*values: Any) -> bool:
 def materialised(value: Any) -> Any:
     """`value`, or a copy if its memory does not hold its values. A tensor that has no values is refused."""
     if type(value) not in _ORDINARY:
-        if type(value) in _NOT_TENSORS or not isinstance(value, Tensor):
+        if type(value) in _NOT_TENSORS or isinstance(value, tuple) or not isinstance(value, Tensor):
             return value
         if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"a kernel cannot read a {type(value).__name__}; use backend='reference'")

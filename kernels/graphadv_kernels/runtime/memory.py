@@ -104,7 +104,7 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     dtype = dtype or like.dtype
     size = math.prod(shape) * dtype.itemsize
     if size < _POOLED_BYTES or not like.is_cpu:
-        return torch.empty(*shape, dtype=dtype, device=like.device)
+        return like.new_empty(shape, dtype=dtype)
     storage = torch.from_numpy(_pool.take(size)).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, tuple(shape), ())
 

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 has_storage = torch._C._has_storage  # false for the wrappers of vmap and grad
+is_zero_tensor = Tensor._is_zerotensor  # autograd's stand-in for a zero gradient, whose data pointer is null
 without_transforms = torch._C._DisableFuncTorch
 
 
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Autograd's stand-in for a gradient that is known to be zero. Its data pointer is null."""
-    return tensor._is_zerotensor()
+def is_intercepted() -> bool:
+    """Whether any transform, dispatch mode or `torch.jit.trace` is in progress."""
+    return bool(in_transform() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
 def in_transform() -> bool:
