@@ -99,7 +99,7 @@ class _Calls(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if not all(issubclass(kind, Tensor) for kind in types):  # a stand-in for a tensor has the first word
+        if any(kind is not Tensor for kind in types):  # a subclass goes first, so that its own calls are watched
             return NotImplemented
         kwargs, name, gpu = dict(kwargs or {}), getattr(function, "__name__", ""), self.gpu
         if name == "__get__":
