@@ -99,7 +99,7 @@ class _Calls(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if any(kind is not Tensor for kind in types):  # a subclass goes first, so that its own calls are watched
+        if any(kind.__module__.startswith("graphadv") for kind in types):  # so that a stand-in's own calls are watched
             return NotImplemented
         kwargs, name, gpu = dict(kwargs or {}), getattr(function, "__name__", ""), self.gpu
         if name == "__get__":

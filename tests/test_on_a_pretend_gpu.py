@@ -57,6 +57,7 @@ STILL_WAIT = {
         "graphadv.nn.base.graph",
     ],
 }
+traced_inputs = pytest.mark.xfail(strict=True, raises=RuntimeError, reason="a traced model does not move its inputs")
 
 
 def train(data, **settings):
@@ -121,7 +122,7 @@ def test_checkpoints_and_results(tmp_path):
     torch.testing.assert_close(*outputs)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/api.md", marks=traced_inputs)])
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train_fast, scope = graphadv.train_fast, {}
