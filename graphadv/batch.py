@@ -48,7 +48,6 @@ class GraphBatch:
     coalesced: CleanEdges | None = None
     graphs: int | None = None  # how many `batch` counts, where the host knows
     hops: Hops | None = None  # then the model gives outputs for the seeds alone
-    listed: Adjacency | None = None  # the caller's edges, if `adjacency` merges repeats that have their own `edge_attr`
 
     def coalesce(self, dtype: torch.dtype, eps: Any) -> "GraphBatch":
         graph, weight = self.adjacency.graph, self.adjacency.weight
@@ -56,12 +55,8 @@ class GraphBatch:
         unweighted = weight is None or bool((weight == 1).all())
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
         base, merge = coalesce(graph, weight.detach().to(sum_dtype(dtype)))
-        return self.with_coalesced(CleanEdges(base, merge, unweighted, eps))
-
-    def with_coalesced(self, coalesced: CleanEdges) -> "GraphBatch":
-        base, merge, *_ = coalesced
-        listed = self.adjacency if self.edge_attr is not None and merge and merge.runs is not None else None
-        return replace(self, adjacency=Adjacency(base.graph, base.weight), coalesced=coalesced, listed=listed)
+        coalesced = CleanEdges(base, merge, unweighted, eps)
+        return replace(self, adjacency=Adjacency(base.graph, base.weight), coalesced=coalesced)
 
     def view(self) -> "View":
         return View(self, self.adjacency)

@@ -12,7 +12,7 @@ from torch import Tensor
 from graphadv.batch import CleanEdges, GraphBatch, Hops
 from graphadv.edges import both_ways
 from graphadv.loaders.base import Loader, pick
-from graphadv_kernels import Graph
+from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.runtime.memory import moved
@@ -75,9 +75,11 @@ class Packed(NamedTuple):
         given = base[:2] if edges.coalesced else (edges.graph.to(device, backend), moved(edges.weight, device))
         x, attr, batch = (moved(t, device) for t in (self.x, edges.attr, self.batch))
         graph = loader.model.graph(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
-        graph = graph.with_coalesced(CleanEdges(base, merge.to(device, backend), unweighted, eps))
-        hops = hops and replace(hops, hop=moved(hops.hop, device))
-        return replace(graph, x=loader.narrowed(graph.x), graphs=self.graphs, hops=hops)
+        return replace(
+            graph, x=loader.narrowed(graph.x), adjacency=Adjacency(base.graph, base.weight), graphs=self.graphs,
+            coalesced=CleanEdges(base, merge.to(device, backend), unweighted, eps),
+            hops=hops and replace(hops, hop=moved(hops.hop, device)),
+        )  # fmt: skip
 
 
 def prefetched(loader: Loader, pack: Callable[[int], Packed], count: int) -> Iterator[GraphBatch]:

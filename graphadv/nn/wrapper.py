@@ -175,8 +175,6 @@ class Wrapper(Model):
         return all(reached), missed
 
     def propagate(self, view: View) -> Tensor:
-        if view.clean and view.graph.listed is not None:
-            return self._call(view, Handover(view.graph.listed, view.graph.edge_index, view.graph.edge_weight))
         if view.clean or not self.by_call:
             return self._call(view, self._handover(view, view.graph.edge_index, view.graph.edge_weight))
         edges, weight, attr = view.adjacency.graph.edge_index(), view.adjacency.sparse_weight(), view.graph.edge_attr
