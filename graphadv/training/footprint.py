@@ -64,7 +64,8 @@ def evaluation_bytes(size: Size, settings: Settings) -> float:
 
 def block_size(size: Size, settings: Settings, seeds: int) -> Size:
     fanout = min(settings.fanout, size.edges / max(size.nodes, 1))
-    drawn = seeds * sum(fanout**hop for hop in range(1, settings.model_type.shape(settings)[1] + 1))
+    seeds *= 2 if settings.model_type.trims and settings.lam else 1  # at most as many unlabelled ones join
+    drawn = seeds * sum(fanout**hop for hop in range(1, settings.layers + 1))
     return replace(size, nodes=int(min(seeds + drawn, size.nodes)), edges=int(min(2 * drawn, size.edges + size.nodes)))
 
 
