@@ -11,8 +11,9 @@ from graphadv.edges import sparse_edges
 from graphadv.handover import Handover
 from graphadv.swap.base import Scope, Unserved
 from graphadv.swap.edge_lists import Edges, Sorted
+from graphadv.swap.ends import Ends
 from graphadv.swap.lazy import mapped
-from graphadv.swap.messages import Ends, Weights
+from graphadv.swap.messages import Weights
 from graphadv.swap.views import is_edge_index
 from graphadv_kernels import Adjacency, Graph
 

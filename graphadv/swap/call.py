@@ -15,9 +15,10 @@ from graphadv.handover import Handover
 from graphadv.swap.arguments import is_matrix, stand_ins
 from graphadv.swap.base import NotAccelerated, Scope
 from graphadv.swap.lazy import Lazy, mapped, real, settle
+from graphadv.swap.messages import Message
 from graphadv.swap.shortcuts import shortcut
 from graphadv.swap.views import is_pygs_own, obstacle, view
-from graphadv.swap.weighted import ids_of
+from graphadv.swap.weighted import along, ids_of
 from graphadv_kernels import Graph
 from graphadv_kernels.runtime.backends import resolve_backend
 from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
@@ -143,7 +144,14 @@ def parameters(forward: Callable[..., Any]) -> tuple[list[str], bool]:
 
 
 def _plain(value: Any) -> Any:
-    return ids_of(real(value))
+    """Without stand-ins. Attention that a layer gives out includes the edges' weights, which its sums apply."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Message) and item.edges.weighted and "softmax" in [m.op for m in (item, *item.parts)]:
+            return real(item) * along(item.edges.weight, item.axis, item.dim()).to(item.dtype)  # type: ignore[arg-type]
+        return ids_of(real(item))
+
+    return mapped(plain, value)
 
 
 def cache_names(layer: Any) -> list[str]:

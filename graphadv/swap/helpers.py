@@ -11,13 +11,14 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm as stock_gcn_norm
 
 from graphadv.swap.base import Unserved
 from graphadv.swap.confirm import confirm
-from graphadv.swap.edge_lists import Edges, Looped, Loopless
+from graphadv.swap.edge_lists import Edges
+from graphadv.swap.ends import Ends
 from graphadv.swap.forms import extreme, total
 from graphadv.swap.lazy import real
-from graphadv.swap.messages import Ends, Message, Weights
+from graphadv.swap.loops import Looped, Loopless
+from graphadv.swap.messages import Message, Weights
 from graphadv.swap.route import Route
 from graphadv.swap.weighted import Weighted
-from graphadv_kernels import edge_softmax
 from graphadv_kernels.edge_softmax.reference import softmax_factors
 from graphadv_kernels.runtime.backends import widened
 
@@ -31,7 +32,6 @@ def _route(index: Any, targets: int | None) -> Route | None:
     edges.scope.weights_used |= edges.weighted
     if targets is None:
         targets = int(edges.index[index.row].max()) + 1 if edges.count else 0
-    edges.sizes[index.row] = targets
     return Route(edges, index.row, targets)
 
 
@@ -44,6 +44,7 @@ def scatter(src: Any, index: Tensor, dim: int = 0, dim_size: int | None = None, 
         if route.edges.values is not None:
             src = src * route.edges.values.view(-1, *[1] * (src.dim() - axis - 1))
         scope.fused = bool(scope.fused)
+        src.check_inputs()
         out = total(src, route, []) if how in ("sum", "mean") else extreme(src, route, how)
         if out is not None:
             confirm(src, route, how, out)
@@ -59,17 +60,17 @@ def softmax(src: Tensor, index: Any = None, ptr: Any = None, num_nodes: int | No
     """Short of the edges' own weights, which the sum that follows applies."""
     if ptr is not None or dim % src.dim() != 0 or (route := _route(index, num_nodes)) is None:
         return stock.softmax(real(src), real(index), ptr, num_nodes, dim)
-    edges, sources = route.edges, route.edges.sizes.get(route.origin)
+    edges = route.edges
 
     def shares(scores: Tensor, into: int) -> Tensor:
-        columns = scores.reshape(scores.shape[0], math.prod(scores.shape[1:]))
-        if edges.weight is not None:
-            out = softmax_factors(widened(columns), edges.weight, edges.index[into].long(), route.targets)
-        elif sources is not None and edges.scope.kernels:
-            out = edge_softmax(edges.plain((sources, route.targets), into).graph, columns)
-        else:
-            out = stock.softmax(columns, edges.index[into], None, route.targets)
-        return out.view(scores.shape).to(scores.dtype)
+        if edges.weight is None:
+            return stock.softmax(scores, edges.index[into], None, route.targets)
+        columns = widened(scores.reshape(scores.shape[0], math.prod(scores.shape[1:])))
+        return (
+            softmax_factors(columns, edges.weight, edges.index[into].long(), route.targets)
+            .view(scores.shape)
+            .to(scores.dtype)
+        )
 
     if not isinstance(src, Message) or src.edges is not edges or src.axis != 0:
         return shares(real(src), route.into)

@@ -1,4 +1,4 @@
-"""Stand-ins for `edge_index` and for values on edges. They record what a layer computes, and run none of it."""
+"""Stand-ins for values on edges. They record what a layer computes, and run none of it."""
 
 import math
 import weakref
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from graphadv.swap.base import Unserved
 from graphadv.swap.edge_lists import Edges
-from graphadv.swap.lazy import Lazy, real
-from graphadv.swap.weighted import Weighted
+from graphadv.swap.lazy import Lazy
+from graphadv.torch_private import count_of_writes
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _ACTIVATIONS = {"relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "elu", "neg"}
@@ -30,41 +30,6 @@ class OnEdges(Lazy):
         return torch.Size((*self.dims[: self.axis], self.edges.count, *self.dims[self.axis + 1 :]))
 
 
-class Ends(OnEdges):
-    """An `edge_index`, or one `row` of it."""
-
-    def __init__(self, edges: Edges, row: int | None = None) -> None:
-        dtype = edges.index.dtype if type(edges) is Edges else torch.int64
-        super().__init__(edges, (2, -1) if row is None else (-1,), dtype)
-        self.row = row
-
-    def compute(self) -> Tensor:
-        ids = self.edges.index if self.row is None else self.edges.index[self.row]
-        ids = ids if type(self.edges) is Edges else ids.clone()  # the memo's own must never change
-        return ids if self.edges.weight is None else Weighted(self.scope, ids, self.edges.weight)
-
-    def __getitem__(self, key: Any) -> Any:
-        if self.row is None and type(key) is int and key in (0, 1):
-            return Ends(self.edges, key)
-        return self.value()[real(key)]
-
-    def __iter__(self) -> Any:
-        return iter((self[0], self[1]) if self.row is None else self.value())
-
-    def defer(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if args[0] is self and (name in ("__setitem__", "__iadd__", "__isub__") or name[:-1] == name.rstrip("_")):
-            raise Unserved("it changes its edges in place")
-        if name != "index_select" or len(args) != 3 or args[2] is not self or self.row is None:
-            return None
-        x, axis = args[0], args[1] % args[0].dim()
-        if not (self.scope.kernels and x.is_floating_point()) or isinstance(x, Lazy) or x.layout != torch.strided:
-            return None
-        self.edges.sizes[self.row] = x.shape[axis]
-        gathered = Message(self.edges, "gather", (*x.shape[:axis], -1, *x.shape[axis + 1 :]), x.dtype)
-        gathered.side, gathered.nodes = self.row, x
-        return gathered
-
-
 class Message(OnEdges):
     """`func(*args)`, where `args` are other messages and constants; a "gather" of `nodes`; or a known "value".
 
@@ -80,8 +45,11 @@ class Message(OnEdges):
         self.op, self.func, self.args = op, func, args
         self.users: list[weakref.ref[Message]] = []
         self.parts = [arg for arg in args if isinstance(arg, Message)]
+        self.inputs: list[tuple[Tensor, int]] = []
         for part in self.parts:
             part.users.append(weakref.ref(self))
+        for arg in args:
+            self.watch(arg.result if isinstance(arg, Message) else arg)
         if op != "softmax" and len({part.side for part in self.parts}) == 1:
             self.side = self.parts[0].side
 
@@ -91,12 +59,22 @@ class Message(OnEdges):
         known.result = values
         return known
 
+    def watch(self, value: Any) -> None:
+        if isinstance(value, Tensor) and not self.scope.static and not value.is_inference():
+            self.inputs.append((value, count_of_writes(value)))
+
+    def check_inputs(self) -> None:
+        if any(count_of_writes(tensor) != count for tensor, count in self.inputs):
+            raise Unserved("it changes a tensor in place that its messages are made of")
+        for part in self.parts:
+            part.check_inputs()
+
     def compute(self) -> Tensor:
         if self.side is not None and math.prod(self.dims) > -self.widest():  # narrower than what it is made of
             return self.on_nodes().index_select(self.axis, self.edges.index[self.side])
         if self.op == "gather":
             return self.nodes.index_select(self.axis, self.edges.index[self.side])
-        if (pair := self.dot_product()) and len(self.dims) <= 2 and len(self.edges.sizes) == 2:
+        if (pair := self.dot_product()) and len(self.dims) <= 2:
             first, second = (part.on_nodes() for part in sorted(pair, key=lambda part: part.side or 0))
             return self.edges.plain((len(first), len(second)), 1).edge_dot(first, second).to(self.dtype)
         return self.func(*(arg.value() if isinstance(arg, Message) else arg for arg in self.args))
@@ -106,8 +84,10 @@ class Message(OnEdges):
         for reference in self.users:
             if (user := reference()) is not None and user.op != "value":
                 user.release()
+        self.check_inputs()
         self.result = self.value()
-        self.op, self.side, self.args, self.parts, self.nodes, self.func = "value", None, (), [], None, None
+        self.op, self.side, self.args, self.nodes, self.func = "value", None, (), None, None
+        self.parts, self.inputs = [], []
         return self.result
 
     def widest(self) -> int:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from graphadv.swap.base import Scope
-from graphadv.swap.edge_lists import Edges, Looped
+from graphadv.swap.edge_lists import Edges
+from graphadv.swap.loops import Looped
 from graphadv.swap.messages import Message, Weights
 from graphadv.swap.weighted import along
 from graphadv_kernels import Adjacency, Graph, aggregate_extreme

@@ -1,10 +1,10 @@
-"""Recognises attention: a message times a softmax of scores that the fused kernel can compute."""
+"""Recognises attention: a message times a softmax, and the forms of scores that the kernel computes itself."""
 
 from typing import Any
 
 from torch import Tensor
 
-from graphadv.swap.edge_lists import Looped, Loopless
+from graphadv.swap.loops import Looped, Loopless
 from graphadv.swap.messages import Message
 from graphadv.swap.route import Route
 from graphadv.swap.terms import split_terms, summands
@@ -12,7 +12,7 @@ from graphadv_kernels import attend
 
 
 def attended(message: Message, route: Route, factors: list[Message]) -> Tensor | None:
-    """The sum of the message times the factors, if one of them is such a softmax."""
+    """The sum of the message times the factors, if one of them is a softmax."""
     softmaxes = [factor for factor in factors if factor.op == "softmax" and factor.args[1] == route.into]
     if len(softmaxes) != 1 or message.axis != 0 or message.dim() not in (2, 3):
         return None
@@ -20,11 +20,15 @@ def attended(message: Message, route: Route, factors: list[Message]) -> Tensor |
     value, extra = _with_edge_term(message, route.origin)
     if value is None or scores.dims not in ((-1, heads), (-1,) * (heads == 1)):
         return None
-    found = _dot(scores, value, extra, route.into) or (extra is None and _sum(scores, value, route.into))
-    if not found:
+    found = _dot(scores, value, extra, route.into)
+    if found is None and extra is not None:
         return None
-    shape = heads, *([] if found["score"] == "additive" else [message.dims[-1]])
     sent = value.on_nodes()
+    found = found or _sum(scores, value, route.into)
+    if found is None:  # any other scores are computed for each edge, and their softmax and sum are still fused
+        found = {"score": "additive", "slope": 1.0, "source": sent.new_zeros(len(sent), heads), "edge": scores.value()}
+    found.setdefault("target", None)
+    shape = heads, *([] if found["score"] == "additive" else [message.dims[-1]])
     values = sent if sent.dim() == 3 else sent[:, None]
     for name in ("source", "target", "edge"):
         if (term := found.get(name)) is not None:

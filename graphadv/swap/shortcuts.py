@@ -14,11 +14,12 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 
 from graphadv.swap.edge_lists import Edges
+from graphadv.swap.ends import Ends
 from graphadv.swap.graphs import Snapshot
 from graphadv.swap.helpers import gcn_norm
 from graphadv.swap.lazy import Lazy
 from graphadv.swap.linear import added, hop_and_project, is_plain, project
-from graphadv.swap.messages import Ends, Message
+from graphadv.swap.messages import Message
 from graphadv.swap.route import Route
 from graphadv.swap.views import child_view
 from graphadv.torch_private import has_hooks
@@ -101,9 +102,10 @@ def _appnp(layer: Any, route: Route, x: Tensor, root: Tensor, named: dict[str, A
 
 def _simplified(layer: Any, route: Route, x: Tensor, root: Any, named: dict[str, Any]) -> Tensor:
     """SGConv and SSGConv. With `cached=True` the hops are kept, unless they are less work than comparing `x`."""
-    edges, weight, hop = route.edges, named.get("edge_weight"), _normalised(layer, route, x, named)
+    edges, weight = route.edges, named.get("edge_weight")
 
     def hops(x: Tensor) -> Tensor:
+        hop = _normalised(layer, route, x, named)
         mean = layer.alpha * x if isinstance(layer, pyg.SSGConv) else None
         for _ in range(layer.K):
             x = hop(x)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from graphadv.swap.base import Scope
 from graphadv.swap.edge_lists import Edges
+from graphadv.swap.ends import Ends
 from graphadv.swap.helpers import STEERED
 from graphadv.swap.lazy import Lazy
 from graphadv.swap.linear import LINEAR, product
-from graphadv.swap.messages import Ends
 from graphadv.swap.weighted import Weighted, ids_of
 from graphadv.torch_private import has_hooks, shallow_copy
 

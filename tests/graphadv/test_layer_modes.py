@@ -132,9 +132,23 @@ def test_compilation_follows_other_graphs_layers_and_modes():
     for training, nodes in ((False, N), (True, N), (False, N - 2)):
         inputs = x[:nodes], EDGES[:, (nodes > EDGES).all(0)]
         assert_close(compiled.train(training)(*inputs), stock.train(training)(*inputs), torch.float32)
+    stock[1].alpha = fast[1].alpha = 0.7
+    assert_close(compiled(*inputs), stock(*inputs), torch.float32)
     stock, fast = pair(MODELS["SAGE"])
     adj_t = to_torch_csr_tensor(EDGES, size=N)
     assert_close(torch.compile(fast, backend="aot_eager")(x, adj_t), stock(x, adj_t), torch.float32)
+
+
+def test_a_handover_reaches_a_compiled_layer():
+    x, fast = torch.randn(N, 7), pair(lambda: pyg.GCNConv(7, 3))[1]
+    weight, found = torch.rand(EDGES.shape[1], requires_grad=True), []
+    torch.compiler.reset()
+    for layer in (fast, torch.compile(fast, fullgraph=True, backend="aot_eager")):
+        handover = Handover(Adjacency(Graph(EDGES, N), weight), EDGES[:, :5])
+        out = layer(x, handover.alias())
+        found.append([out, *torch.autograd.grad(out.sin().sum(), weight)])
+        assert handover.reached == [fast]
+    assert_all_close(*found, torch.float32)
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -216,6 +230,13 @@ def changes_in_place(layer, x_j):
     return doubled + x_j
 
 
+def changes_a_factor(layer, x_j):
+    factor = torch.ones(7)
+    out = x_j + factor
+    factor.zero_()
+    return out
+
+
 def keeps(layer, x_j):
     layer.kept = x_j.tanh()
     layer.log.append(x_j + 1)
@@ -238,6 +259,7 @@ class Custom(pyg.MessagePassing):
     "step",
     [
         changes_in_place,
+        changes_a_factor,
         keeps,
         lambda _, x_j: Square.apply(x_j),
         lambda _, x_j: x_j - x_j.mean(0),

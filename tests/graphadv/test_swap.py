@@ -172,6 +172,9 @@ def test_gat_edge_features_and_returned_attention(options):
     assert_same(layers, lambda layer, x, attr: layer(x, EDGES, attr), x, attr)
     stock, fast = (layer(x, EDGES, attr, return_attention_weights=True)[1] for layer in layers)
     assert_all_close(fast, stock)
+    kept = torch.rand(EDGES.shape[1]) < 0.5
+    weighted = layers[1](x, EDGES, attr, return_attention_weights=True, edge_weight=kept.double())[1][1]
+    assert_close(weighted[weighted[:, 0] > 0], layers[0](x, EDGES[:, kept], attr[kept], None, True)[1][1])
 
 
 def test_batch_dimension_lazy_size_and_other_graph_types():
