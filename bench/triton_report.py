@@ -89,6 +89,8 @@ def _call_everything(thorough: bool) -> None:
     bodies("graph", "triton").group(*graph.edge_index(), 64, False)
     merged = with_candidates(CoalescedGraph(graph, torch.ones(1024), False), 1.0, 1, torch.zeros(64, dtype=torch.long))
     merge_values(torch.ones(1024, 3), graph, merged.graph, 0)
+    ids, weight = graph.incoming.col, torch.ones(1024)
+    bodies("sample", "triton").draw(graph.incoming, weight, ids, ids, 0, ids, 1, ids, ids, ids, ids, weight)
     for real in (torch.float32, torch.float64)[: 1 + thorough]:
         weight = torch.ones(1024, dtype=real)
         base = CoalescedGraph(graph, weight.clone(), True)

@@ -111,7 +111,7 @@ class _Calls(TorchFunctionMode):
             return self._to(args[0], *(args[1:] if name == "to" else [name]), **kwargs)
         if name == "pin_memory":
             pinned = args[0].clone()
-            pinned.untyped_storage().pinned = True
+            _storages(pinned)[0].pinned = True
             return pinned
         if name == "_parse_to":
             return function(*args, **kwargs)

@@ -37,6 +37,9 @@ RUNS = {name: (DATA, {"model": name}) for name in MODELS} | {
     "contrastive": (DATA, {"loss": "contrastive"}),
     "regression": (changed(DATA, y=lambda y: y + 0.5), {}),
     "sampled": (DATA, {"batch_size": 16}),
+    "trimmed": (DATA, {"model": "sage", "batch_size": 16}),
+    "sampled sparse features": (changed(DATA, x=lambda x: (x > 2).float()), {"model": "gcn", "batch_size": 16}),
+    "molecules": ([changed(graph, x=lambda x: (x > 0).long()) for graph in GRAPHS], {"batch_size": 8}),
     "own loader": (DATA, {"loader": RandomNodeLoader(changed(DATA, n_id=torch.arange(80)), 2)}),
     "graphs": (GRAPHS, {"batch_size": 8}),
     "own GCN": (DATA, {"model": GCN(16, 16, 2, 4)}),
@@ -44,18 +47,12 @@ RUNS = {name: (DATA, {"model": name}) for name in MODELS} | {
     "own GAT": (DATA, {"model": GAT(16, 16, 2, 4, heads=2)}),
 }
 
-# Every wait that is left in a step, beside the full-batch loader's copy of the training rows. Any other fails.
+# Every wait that is left in a step. Any other fails.
 STILL_WAIT = {
     "weights": ["graphadv.adversary.edges.edge_eps"],
     "features too": ["graphadv.adversary.features.__init__"],
     "flag": ["graphadv.adversary.features.__init__"],
     "contrastive": ["graphadv.objectives.contrastive.distance"],
-    "own loader": [
-        "graphadv.batch.coalesce",
-        "graphadv.loaders.base.<genexpr>",
-        "graphadv.loaders.sampled.steps",
-        "graphadv.nn.base.graph",
-    ],
 }
 traced_inputs = pytest.mark.xfail(strict=True, raises=RuntimeError, reason="a traced model does not move its inputs")
 
@@ -94,7 +91,7 @@ def test_training(name, monkeypatch):
     monkeypatch.setattr(Trainer, "_validate", stepped)
     with PretendGPU() as gpu:
         assert all(parameter.is_cuda for parameter in train(data, **settings).model.parameters())
-    assert {place for place, _ in waits} <= {"graphadv.loaders.full.steps", *STILL_WAIT.get(name, [])}
+    assert {place for place, _ in waits} <= set(STILL_WAIT.get(name, []))
 
 
 @pytest.mark.parametrize("attack", ATTACKS)

@@ -18,7 +18,7 @@ class SparseFeatures:
     @classmethod
     def of(cls, x: Tensor, backend: str) -> "SparseFeatures":
         x = x.to_sparse_coo().coalesce()
-        return cls(Graph(x.indices().flip(0), (x.shape[1], x.shape[0]), backend), x.values())
+        return cls(Graph(x.indices().flip(0), (x.shape[1], x.shape[0]), backend, check=False), x.values())
 
     @property
     def shape(self) -> tuple[int, int]:

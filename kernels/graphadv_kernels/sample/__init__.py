@@ -93,7 +93,8 @@ def trimmed(graph: Graph, nodes: int, edges: int) -> Graph:
 
 def first_targets(graph: Graph, targets: int) -> Graph:
     """As a rectangular graph, one whose edges all end at its first `targets` nodes."""
-    incoming = scheduled(graph.incoming.ptr[: targets + 1], *graph.incoming[1:3], graph.backend, graph.max_degree)
+    ptr, col, eid, _ = graph.incoming
+    incoming = scheduled(ptr[: targets + 1], col, eid, graph.backend, graph.max_degree)
     return Graph.from_sorted(incoming, graph.outgoing, graph.missing_loops[:targets], graph.backend, graph.max_degree)
 
 
