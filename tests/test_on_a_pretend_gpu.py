@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -121,6 +122,13 @@ def test_checkpoints_and_results(tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", pytest.param("docs/api.md", marks=traced_inputs)])
 def test_snippets(page, tmp_path, monkeypatch):
+    def trace(model, inputs):
+        """`torch.jit.trace` cannot run under a dispatch mode. A dual level leads down the same path."""
+        with torch.autograd.forward_ad.dual_level():
+            model(*inputs)
+        return mock.Mock()
+
+    monkeypatch.setattr(torch.jit, "trace", trace)
     monkeypatch.chdir(tmp_path)
     train_fast, scope = graphadv.train_fast, {}
     monkeypatch.setattr(graphadv, "train_fast", lambda *a, **settings: train_fast(*a, **settings | {"epochs": 3}))
