@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -129,7 +130,7 @@ class Message(OnEdges):
                 return self * func(torch.ones(self.shape, dtype=self.dtype, device=self.device), **kwargs)
         if self.axis != 0 or any(isinstance(arg, Lazy) for arg in args[1:]):
             return None
-        if name == "linear" and len(self.dims) > 1 and not kwargs and not torch.is_autocast_enabled(self.device.type):
+        if name == "linear" and len(self.dims) > 1 and not kwargs:
             return self._linear(*args[1:]) if args[1].shape[1:] == self.dims[-1:] else None
         return self._reshaped(name, func, [*args[1:], *kwargs.values()])
 
@@ -138,7 +139,9 @@ class Message(OnEdges):
         both_ends = {part.side for part in self.parts if part.dims == self.dims} == {0, 1}
         if self.op in ("add", "sub") and both_ends and len(weight) < weight.shape[1]:
             return self.func(self.parts[0]._linear(weight, bias), self.parts[1]._linear(weight))
-        return self._then("linear", (*self.dims[:-1], len(weight)), F.linear, weight, bias)
+        mixed = _autocast_dtype(self)
+        dims, func = (*self.dims[:-1], len(weight)), partial(_linear_in, mixed)
+        return Message(self.edges, "linear", dims, mixed or self.dtype, func, self, weight, bias)
 
     def _then(self, op: str, dims: Any, func: Any, *rest: Any) -> "Message":
         return Message(self.edges, op, tuple(dims), self.dtype, func, self, *rest)
@@ -185,6 +188,19 @@ class Message(OnEdges):
         dims = tuple(two if one == 1 else one for one, two in pairs)
         dtype = torch.promote_types(self.dtype, other.dtype) if shapes[1] else self.dtype
         return Message(self.edges, name, dims, dtype, func, *((self, other) if args[0] is self else (other, self)))
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    mixed = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if mixed else None
+
+
+def _linear_in(mixed: torch.dtype | None, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With autocast as it was when the product was recorded."""
+    if _autocast_dtype(x) == mixed:
+        return F.linear(x, weight, bias)
+    with torch.autocast(x.device.type, mixed, enabled=mixed is not None):
+        return F.linear(x, weight, bias)
 
 
 def _absent(ids: Tensor, nodes: int) -> Tensor:

@@ -40,9 +40,8 @@ def shortcut(layer: Any, forward: Callable[..., Any], named: dict[str, Any]) -> 
     edges, into = ends.edges, int(layer.flow == "source_to_target")
     size = sent.shape[0], None if root is None else root.shape[0]
     stated = named.get("size") or edges.hint
-    if (into == 0 and size[0] != size[1]) or any(
-        None not in (a, b) and a != b for a, b in zip(size, stated, strict=True)
-    ):
+    misfit = any(None not in pair and pair[0] != pair[1] for pair in zip(size, stated, strict=True))
+    if misfit or (into == 0 and root is not sent):
         return None
     targets = next(count for count in (size[1], stated[1], size[0]) if count is not None)
     edges.scope.weights_used |= edges.weighted
