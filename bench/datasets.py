@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid, TUDataset
+from torch_geometric.utils import grid, remove_self_loops
 
 from graphadv.data.named import ogb_dataset
 from graphadv.data.npz import edges_from_pairs, read_npz, undirected_edges, with_split
@@ -31,10 +32,20 @@ def root() -> Path:
     return folder
 
 
-def drawn_split(data: Data) -> Data:
-    """10% / 10% / 80%, as in Pro-GNN's splits."""
+def drawn_split(data: Data, train: int = 10, valid: int = 10) -> Data:
+    """In percent. By default 10% / 10% / 80%, as in Pro-GNN's splits."""
     order = torch.randperm(len(data.y), generator=torch.Generator().manual_seed(0))
-    return with_split(data, *order.tensor_split([len(order) // 10, len(order) // 5]))
+    return with_split(data, *order.tensor_split([len(order) * train // 100, len(order) * (train + valid) // 100]))
+
+
+def minesweeper(side: int = 100) -> Data:
+    """Generated as Platonov et al. (2023) describe: a fifth of a grid's cells are mines, and half show their count."""
+    generator = torch.Generator().manual_seed(0)
+    edge_index = remove_self_loops(grid(side, side)[0])[0]
+    y, hidden = (torch.rand(2, side * side, generator=generator) < torch.tensor([[0.2], [0.5]])).long()
+    count = torch.zeros_like(y).index_add_(0, edge_index[1], y[edge_index[0]])
+    x = torch.nn.functional.one_hot((count + 1) * (1 - hidden)).float()
+    return drawn_split(Data(x=x, edge_index=edge_index, y=y), 50, 25)
 
 
 def prognn(name: str, nettack: bool = False) -> Data:
@@ -95,6 +106,9 @@ def scratch_copy(kind: str, name: str) -> str:
 
 
 def node_task(name: str) -> Data:
+    """A name may end in " 60%", for a drawn split of 60% / 20% / 20%."""
+    if name.endswith(" 60%"):
+        return drawn_split(node_task(name.removesuffix(" 60%")), 60, 20)
     if name in ("cora", "citeseer", "pubmed", "polblogs"):
         return prognn(name)
     if name in ("Cora", "CiteSeer", "PubMed"):
@@ -103,7 +117,7 @@ def node_task(name: str) -> Data:
         return drawn_split(read_npz(root() / "graphs" / name / f"{name}.npz"))
     if name in ("tolokers", "squirrel_filtered"):
         return _first_fold(read_npz(root() / "graphs" / name / f"{name}.npz"))
-    return {"arxiv": _arxiv, "github": _github}[name]()
+    return {"arxiv": _arxiv, "github": _github, "minesweeper": minesweeper}[name]()
 
 
 def graph_task(name: str) -> Any:

@@ -8,6 +8,7 @@ import torch
 
 from graphadv.data.checks import check_eps
 from graphadv.data.dataset import Dataset
+from graphadv.registry import MODELS, part
 from graphadv.settings import Settings
 from graphadv.torch_private import has_bf16
 from graphadv.training.footprint import choose_batch_size
@@ -39,12 +40,13 @@ class Formula(NamedTuple):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "any": {
-        **{"eps": 0.5, "lam": 0.3, "weight_decay": 0.0, "average": 0.0, "ramp": False},
+        **{"eps": 0.5, "lam": 0.3, "weight_decay": 0.0, "average": 0.0, "ramp": False, "undirected": False},
         "candidates": Formula("1, but at most 16 for each node", lambda run: min(16 * run.nodes / run.edges, 1.0)),
         "warmup": Formula("a quarter of the epochs", lambda run: run.epochs // 4),
     },
+    "built-in model": {"standardise": True, "calibrate": True},
     "graphs": dict(model="gin", hidden=32, layers=4, dropout=0.0, batch_norm=True, epochs=60, schedule="cosine"),
-    "nodes": dict(model="gated", hidden=64, layers=2, dropout=0.5, batch_norm=False, epochs=200, schedule="constant"),
+    "nodes": dict(model="gpr", hidden=64, layers=2, dropout=0.5, batch_norm=False, epochs=200, schedule="constant"),
     "nodes, supervised": {
         "lam": Formula("supervision, within 0.3 and 1", lambda run: min(max(run.supervision, 0.3), 1.0)),
         "weight_decay": Formula(
@@ -52,25 +54,44 @@ PRESETS: dict[str, dict[str, Any]] = {
             lambda run: min(1 / max(run.labels, run.nodes / 20, 1), 5e-3),
         ),
     },
-    "node classes": {"model": "gpr"},
-    "nodes, every pair": {"model": "gpr"},
     "nodes, no features": {"model": "gcn"},
     "nodes, unsupervised": {"model": "gcn"},
     "unsupervised": {"lam": 1.0, "warmup": 0},
 }  # fmt: skip
+BATCH_NORM = {"batch norm": {"average": 0.0}}  # its running statistics are those of the latest weights
+
+# With model="auto": the traits that call for a trial, what it changes, and the standard errors that it must lead by.
+RACE: list[tuple[str, dict[str, Any], float]] = [
+    ("nodes, supervised, one-way edges", {"undirected": True}, 0),
+    ("nodes, supervised", {"model": "residual"}, 2),
+]
+
+
+def table() -> str:
+    """The rows for every model and then each model's own, in Markdown. The manual prints this."""
+    owners: dict[int, list[str]] = {}
+    for name, place in MODELS.items():
+        owners.setdefault(id(part(place).presets), []).append(name)
+    tables = {"any": PRESETS} | {", ".join(names): part(MODELS[names[0]]).presets for names in owners.values()}
+    lines = ["| Model | Traits | Defaults |", "|---|---|---|"]
+    for models, rows in tables.items():
+        for when, row in rows.items():
+            cells = (f"`{k}`: {v.text}" if isinstance(v, Formula) else f"`{k}={v!r}`" for k, v in row.items())
+            lines.append(f"| {models} | {when} | {'; '.join(cells)} |".replace("'", '"'))
+    return "\n".join(lines)
 
 
 def traits(dataset: Dataset, given: Settings) -> set[str]:
     nodes, task = not dataset.graph_level, dataset.task
     holds = {
         "any": True,
+        "built-in model": isinstance(given.model, str),
         "nodes" if nodes else "graphs": True,
         "supervised" if given.supervised else "unsupervised": True,
         "node classes": nodes and given.supervised and task is not None and task.name == "multiclass",
         "many labels": task is not None and len(dataset.labelled("train")) >= 100 * task.outputs,
         "no features": dataset.x is None,
         "dense features": nodes and not dataset.sparse,
-        "every pair": given.candidates == "all",
         "batch norm": given.batch_norm,
     }
     return {name for name, value in holds.items() if value}
@@ -95,7 +116,7 @@ def resolve(given: Settings, dataset: Dataset, ranks: Ranks) -> Settings:
             defaults[entry.name] = entry.metadata["off"]
     if dataset.task is not None:
         defaults |= {"task": dataset.task.name, "metric": dataset.task.metric}
-    edges = max(dataset.edge_index.shape[1] * (1 + given.undirected), 1)
+    edges = max(dataset.edge_index.shape[1] * (2 if given.undirected else 1), 1)
     run = Run(dataset.nodes, edges, len(dataset.labelled("train")), given.epochs or defaults["epochs"])
     chosen = {
         k: v.value(run) if isinstance(v, Formula) else v for k, v in defaults.items() if getattr(given, k) is None

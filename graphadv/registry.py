@@ -7,6 +7,7 @@ from typing import Any
 MODELS = {
     "gated": "nn.gated:Gated",
     "gpr": "nn.gpr:GPR",
+    "residual": "nn.residual:Residual",
     "gcn": "nn.gcn:GCN",
     "sage": "nn.sage:SAGE",
     "gin": "nn.gin:GIN",
@@ -34,7 +35,9 @@ ATTACKS = {  # of `evaluate`
     "prbcd": "attacks.gradient:prbcd",
     "grbcd": "attacks.gradient:grbcd",
     "lure": "attacks.lure:lure",
+    "features": "attacks.features:features",
 }
+BY_EDITS = ("features",)  # attacks whose budget is a number of entries of x for each node, not a share of the edges
 
 
 @cache

@@ -157,7 +157,8 @@ class Settings(AdversarySettings):
     own_loss: Any = setting(None, "the part of the task's loss taken before the hops", BELOW_ONE, NONE, only=_VOTES)
     distil: Any = setting(None, "how much the MLP learns the clean prediction, in λ", NOT_NEGATIVE, NONE, only=_VOTES)
     size_prior: Any = setting(None, "add what degrees and the features' mass say of a class", FLAG, NONE, only=_VOTES)
-    standardise: Any = setting(None, "bring features to one size, and centre dense ones", FLAG, NONE, only=_VOTES)
+    standardise: Any = setting(None, "take the units out of features and weights", FLAG, NONE, only="built-in models")
+    calibrate: Any = setting(None, "fit the probabilities to the validation labels", FLAG, NONE, only="built-in models")
     average: Any = setting(None, "the decay of a running average of the weights", BELOW_ONE, NONE)
     batch_norm: Any = setting(None, "after each hidden layer", FLAG, NONE)
     epochs: Any = setting(None, "passes over the training data", _whole(1), NONE)
@@ -172,9 +173,9 @@ class Settings(AdversarySettings):
     metric: str | None = setting(
         None,
         "picks the best epoch; by default the data set's own, or from the task",
-        _among("accuracy", "rocauc", "ap", "rmse", "mae", None),
+        _among("accuracy", "balanced_accuracy", "rocauc", "ap", "rmse", "mae", None),
     )
-    undirected: bool = setting(False, "add each edge's reverse, in the returned model too", FLAG)
+    undirected: Any = setting(None, "add each edge's reverse, in the returned model too", FLAG, NONE)
     inductive: bool = setting(False, "hide test nodes and their edges until evaluation", FLAG)
     fold: int = setting(0, "the column to use of masks that have several", _whole(0))
     batch_size: Any = setting(
@@ -205,4 +206,14 @@ class Settings(AdversarySettings):
 
 
 # Algorithm 1 as the paper writes it: train_fast(data, **PAPER)
-PAPER = MappingProxyType({"model": "gcn", "warmup": 0, "temperature": 1.0, "detach": False, "cap": False})
+PAPER = MappingProxyType(
+    {
+        "model": "gcn",
+        "standardise": False,
+        "calibrate": False,
+        "warmup": 0,
+        "temperature": 1.0,
+        "detach": False,
+        "cap": False,
+    }
+)

@@ -17,7 +17,7 @@ from graphadv.data.edge_data import for_model
 from graphadv.data.reading import read
 from graphadv.loaders.base import Step
 from graphadv.loaders.choice import make_loader
-from graphadv.presets import resolve, with_model
+from graphadv.presets import with_model
 from graphadv.registry import OBJECTIVES, part
 from graphadv.settings import Settings
 from graphadv.storage.checkpoint import Checkpoint
@@ -26,6 +26,7 @@ from graphadv.training import ranks
 from graphadv.training.average import Average
 from graphadv.training.devices import choose_device, own_random_state, seed_torch
 from graphadv.training.optimizer import Ramp, make_optimizer, make_scheduler
+from graphadv.training.race import race
 from graphadv.training.scoring import Scorer
 from graphadv_kernels.runtime.noise import noise_key
 
@@ -46,13 +47,17 @@ def train_fast(data: Any, *, split: Any = None, **settings: Any) -> Result:
 
 
 def prepare(data: Any, split: Any, given: Settings) -> "Trainer":
-    """Check everything and set the run up. Nothing is trained yet."""
+    """Check everything, choose the model, and set its run up."""
     given = replace(given, device=choose_device(given.device))
     world, dataset = ranks.join(given.device), read(data, split, given)
     if dataset.edge_attr is not None:
         dataset = for_model(dataset, with_model(given, dataset).model_type.reads_edge_attr(dataset, given.model))
     checkpoint = Checkpoint(given, dataset, world)
-    return Trainer(dataset, resolve(checkpoint.settings, dataset, world), world, checkpoint)
+
+    def trainer(settings: Settings) -> Trainer:
+        return Trainer(dataset, settings, world, Checkpoint(settings, dataset, world))
+
+    return Trainer(dataset, race(checkpoint.settings, dataset, world, trainer), world, checkpoint)
 
 
 class Trainer:
@@ -110,6 +115,13 @@ class Trainer:
                 warnings.warn(f"interrupted after {len(self.history)} epochs; keeping the best so far", stacklevel=3)
         return self._result(interrupted)
 
+    def trial(self) -> Tensor:
+        """Train in silence, and give the best epoch's outputs for the validation labels."""
+        for epoch in range(self.settings.epochs):
+            self.epoch(epoch)
+        self.model.eval().load_state_dict(self.best["state"])
+        return self.model.output(self.scorer.outputs(["valid"], final=False)["valid"]).cpu()
+
     def _seed(self, epoch: int) -> torch.Generator:
         """An epoch's noise depends on the seed, the epoch and the rank alone, so runs can resume."""
         own = noise_key(self.settings.seed, epoch, self.ranks.rank)
@@ -153,6 +165,7 @@ class Trainer:
                 stacklevel=4,
             )
         self.objective.finish(self.scorer)
+        self.scorer.calibrate()
         used = self.settings.describe()
         self.model.record = record_of(self.loader.dataset, used)
         return Result(self.model, self.scorer.final(), used["metric"], kept, self.history, used, interrupted)

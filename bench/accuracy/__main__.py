@@ -3,11 +3,15 @@
 import argparse
 from pathlib import Path
 
-from bench.accuracy import methods, mini_batches, precision, robustness
+from bench.accuracy import defaults, methods, mini_batches, precision, robustness
 from bench.accuracy.runs import Runs
 from bench.speed.measure import markdown
 
 TABLES = {
+    "kinds": defaults.kinds,
+    "rare-classes": defaults.rare_classes,
+    "edits": defaults.edits,
+    "paper-rows": defaults.paper_rows,
     "cora": robustness.cora_table,
     "pubmed": robustness.pubmed_table,
     "poisoning": robustness.poisoning,

@@ -44,6 +44,8 @@ def graph(name: str) -> Any:
 
 def trained(method: str, options: Options, data: Any, seed: int, **protocol: Any) -> Any:
     settings = CONTENDERS[method][0] | options | protocol | {"seed": seed, "progress": False}
+    if method not in ("defaults", "noise control"):  # as they are published
+        settings = {"standardise": False, "calibrate": False} | settings
     with own_random_state(torch.device("cpu"), seed):
         if method in _DEFENCES:
             own = {name: settings.pop(name) for name in ("threshold", "rank") if name in settings}

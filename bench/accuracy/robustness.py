@@ -69,12 +69,16 @@ def poisoned(method: str, options: Options, name: str, level: float, seed: int) 
     return trained(method, options, data, seed).metrics
 
 
-def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
+def hidden_part(name: str, seed: int) -> dict[str, Any]:
     """A tenth of the nodes is hidden in training and then attacked. The seeds take the parts in turn."""
     data = graph(name)
     test = data.test_mask.nonzero()[:, 0]
     parts = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(0))].tensor_split(FOLDS)
-    split = {"train": data.train_mask, "valid": data.val_mask, "test": parts[seed % FOLDS]}
+    return {"train": data.train_mask, "valid": data.val_mask, "test": parts[seed % FOLDS]}
+
+
+def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
+    data, split = graph(name), hidden_part(name, seed)
     model = trained(method, options, data, seed, split=split, inductive=True).model
     search = {"epochs": 40, "block_size": 60_000 if name == "pubmed" else 30_000}
     attack = partial(graphadv.evaluate, model, data, split=split, local_budget=True, attack_options=search, seed=seed)

@@ -20,10 +20,10 @@ class StockDefault(nn.Module):
         super().__init__()
         self.config, self.layers = ours.config, copy.deepcopy(ours.layers)
         self.hop_weights, self.hop = copy.deepcopy(ours.hop_weights), pyg.SimpleConv()
-        self.x = (x - ours.standardiser.center) * ours.standardiser.scale
+        self.x = ours.standardiser(x).to_dense()
         count = degree(edge_index[1], len(x))[:, None] + 1
         around = (self.hop(count.log(), edge_index) + count.log()) / count
-        sizes = [count.log(), around, x.abs().sum(1, keepdim=True).log1p(), torch.ones_like(count)]
+        sizes = [count.log(), around, (x.abs() @ ours.feature_scale[:, None]).log1p(), torch.ones_like(count)]
         self.prior = torch.cat(sizes, 1) @ ours.prior.weight
 
     def encode(self, _: Tensor) -> tuple[Tensor, Tensor]:

@@ -141,7 +141,8 @@ def _default_run(name: str, device: str) -> Row:
     result = ours()
     used, peer = result.settings, StockDefault(result.model, data.x, data.edge_index).to(device).eval()
     with torch.no_grad():
-        assert_same([peer(peer.encode(data.x), data.edge_index)], [result.model(data.x, data.edge_index)], 1e-3)
+        calibrated = result.model.output(peer(peer.encode(data.x), data.edge_index))
+        assert_same([calibrated], [result.model(data.x, data.edge_index)], 1e-3)
 
     def theirs() -> None:
         same = {name: used[name] for name in ("eps", "lam", "weight_decay", "own_loss", "distil", "average")}

@@ -29,8 +29,10 @@ class FeatureShift:
             raise ValueError(f"x is {x.dtype}, which cannot be perturbed; use perturb='structure' or a built-in model")
         x, flag, self.backend = (x.detach() if isinstance(x, Tensor) else x, settings.attack == "flag", backend)
         values = x if isinstance(x, Tensor) else x.values
-        eps = settings.feature_eps
-        if eps is None:
+        eps, self.units = settings.feature_eps, None
+        if eps is None and (scale := model.feature_scale) is not None:
+            eps, self.units = _RELATIVE_EPS, scale.reciprocal().nan_to_num(posinf=0)
+        elif eps is None:
             norm = torch.linalg.vector_norm(values, dtype=sum_dtype(x.dtype))
             eps = _RELATIVE_EPS * float(norm) / max(math.prod(x.shape), 1) ** 0.5
         self.step: float
@@ -55,4 +57,4 @@ class FeatureShift:
             sign_step_(self.shift, grads[0], self.center, self.step, self.eps, -math.inf, backend=self.backend)
 
     def apply(self, view: View) -> View:
-        return replace(view, shift=self.shift, encoded=None)
+        return replace(view, shift=self.shift if self.units is None else self.shift * self.units, encoded=None)

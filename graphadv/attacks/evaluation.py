@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from graphadv.attacks.changes import attacked, supplied
-from graphadv.attacks.report import Robustness, Row
+from graphadv.attacks.report import Robustness, Row, shown
 from graphadv.attacks.scored import scored_nodes, seen_in_training
 from graphadv.attacks.scores import constant, described
 from graphadv.attacks.victim import Victim
@@ -22,7 +23,7 @@ from graphadv.loaders.graphs import collate
 from graphadv.nn import probes
 from graphadv.nn.base import Model
 from graphadv.nn.wrapper import Wrapper
-from graphadv.registry import ATTACKS, part
+from graphadv.registry import ATTACKS, BY_EDITS, part
 from graphadv.settings import Settings
 from graphadv.torch_private import frozen, twin
 from graphadv.training.devices import own_random_state
@@ -34,6 +35,7 @@ def evaluate(
     attacks: Sequence[Any] | None = None,
     budgets: Sequence[float] = (0.05, 0.1, 0.25),
     *,
+    edits: Sequence[int] = (1, 5),
     graphs: Mapping[str, Any] | None = None,
     split: Any = None,
     nodes: str | Tensor = "test",
@@ -54,6 +56,7 @@ def evaluate(
     "inject" that suit the task. Your own attack is a function of a `Victim` and a number of flips, and returns
     the pairs to flip or a `Change`.
     A budget is a share of the graph's edges or, with `local_budget`, of the scored nodes' edges.
+    "features" has `edits` instead: the numbers of entries of x that it changes for each scored node.
     `node_limit` is the most flips that may touch a node: one number, or one for each node.
     `graphs` maps names to attacked graphs: an `edge_index`, a `Data`, a SciPy matrix or its `.npz`.
     `nodes` is "train", "valid", "test", or ids, and in a graph-level task selects graphs. Without `split`,
@@ -61,7 +64,7 @@ def evaluate(
     """
     if attacks is not None:
         attacks = [attacks] if isinstance(attacks, str) or callable(attacks) else list(attacks)
-    _check(model, attacks or [], budgets, new_edge_weight)
+    _check(model, attacks or [], budgets, edits, new_edge_weight)
     wrapped = model if isinstance(model, Model) else Wrapper(twin(model, own_parameters=False), accelerate=False)
     record = wrapped.record or {}
     if not isinstance(nodes, str):
@@ -100,12 +103,14 @@ def evaluate(
         for name, graph in (graphs or {}).items():
             found = supplied(victim, name, graph)
             rows.append(row(str(name), found.flips / max(edges, 1), found.flips, victim.output(found.edges, found.x)))
-        runs = [(attack, share) for attack in (_suitable(victim) if attacks is None else attacks) for share in budgets]
+        attacks = _suitable(victim) if attacks is None else attacks
+        runs = [(attack, share) for attack in attacks for share in (edits if attack in BY_EDITS else budgets)]
         bar = stack.enter_context(tqdm(total=len(runs), unit="attack", leave=False, disable=not (progress and runs)))
         for attack, share in runs:
             name = attack if isinstance(attack, str) else getattr(attack, "__name__", type(attack).__name__)
-            bar.set_description(f"{name} {share:.1%}")
-            found = attacked(victim, name, attack if callable(attack) else part(ATTACKS[attack]), int(share * edges))
+            bar.set_description(f"{name} {shown(name, share)}")
+            budget = int(share if attack in BY_EDITS else share * edges)
+            found = attacked(victim, name, attack if callable(attack) else part(ATTACKS[attack]), budget)
             rows.append(row(name, share, found.flips, victim.output(found.edges, found.x)))
             if keep_graphs:
                 kept[name, share] = found.data(victim)
@@ -121,11 +126,15 @@ def _suitable(victim: Victim) -> list[str]:
     return ["random", *["dice", "prbcd", "lure"] * victim.has_classes]
 
 
-def _check(model: Any, attacks: Sequence[Any], budgets: Sequence[float], new_edge_weight: float | None) -> None:
+def _check(
+    model: Any, attacks: Sequence[Any], budgets: Sequence[float], edits: Sequence[int], new_edge_weight: float | None
+) -> None:
     if unknown := [name for name in attacks if not callable(name) and name not in ATTACKS]:
         raise ValueError(f"attacks must be among {tuple(ATTACKS)}, or your own functions, not {unknown[0]!r}")
     if wrong := [share for share in budgets if not 0 <= share <= 10]:
         raise ValueError(f"budgets are shares of the edges from 0 to 10, such as 0.05, not {wrong[0]}")
+    if wrong := [count for count in edits if not isinstance(count, Integral) or count < 0]:
+        raise ValueError(f"edits are numbers of entries for each node, such as 5, not {wrong[0]}")
     if new_edge_weight is not None and not 0 < new_edge_weight < float("inf"):
         raise ValueError(f"new_edge_weight must be a number above 0, not {new_edge_weight}")
     if not isinstance(model, nn.Module):

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphadv.registry import BY_EDITS
 from graphadv.storage.files import replacing
 from graphadv.tasks.metrics import LOWER_IS_BETTER
 
@@ -15,6 +16,10 @@ SEEN = {
     "unlabelled": "were in the training graph without their labels",
     "unseen": "were not seen in training",
 }
+
+
+def shown(attack: str, budget: float) -> str:
+    return format(budget, "g" if attack in BY_EDITS else ".1%")
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,8 @@ class Robustness:
         return self.row(attack, budget)[self.metric]
 
     def worst(self, budget: float | None = None) -> Row:
-        """The row with the worst score, among all or among those with at most this budget."""
-        rows = [row for row in self.rows if budget is None or row["budget"] <= max(budget, 0)]
+        """The row with the worst score, among all or among those with at most this share of the edges."""
+        rows = self.rows if budget is None else [row for row in self._on_edges if row["budget"] <= max(budget, 0)]
         return (max if self.metric in LOWER_IS_BETTER else min)(rows, key=lambda row: row[self.metric])
 
     def graph(self, attack: str, budget: float | None = None) -> Any:
@@ -53,8 +58,12 @@ class Robustness:
             raise ValueError(f"the graph of {attack!r} was not kept; evaluate keeps its attacks' with keep_graphs=True")
         return self.graphs[key]
 
+    @property
+    def _on_edges(self) -> list[Row]:
+        return [row for row in self.rows if row["attack"] not in BY_EDITS]
+
     def _worst_cases(self) -> dict[float, Row]:
-        return {budget: self.worst(budget) for budget in sorted({row["budget"] for row in self.rows[1:]})}
+        return {budget: self.worst(budget) for budget in sorted({row["budget"] for row in self._on_edges[1:]})}
 
     def __str__(self) -> str:
         worst = [row | {"attack": f"worst: {row['attack']}", "budget": at} for at, row in self._worst_cases().items()]
@@ -64,7 +73,7 @@ class Robustness:
         for rows in filter(None, (self.rows, worst, self.references)):
             for row in rows:
                 interval = "{:.3f} to {:.3f}".format(*row["interval"]) if row["interval"] else ""
-                start = f"{row['attack']:<{width}}  {row['budget']:6.1%}  {row['flips']:8,}"
+                start = f"{row['attack']:<{width}}  {shown(row['attack'], row['budget']):>6}  {row['flips']:8,}"
                 lines.append(f"{start}  {row[self.metric]:{column}.3f}  {interval}".rstrip())
             lines.append("")
         scored = f"{self.settings['scored']:,} scored {self.settings['level']}s"
@@ -89,15 +98,18 @@ class Robustness:
         figure = Figure(figsize=(6, 4), layout="constrained")
         axes = figure.subplots()
         clean, *attacked = self.rows
-        for attack in dict.fromkeys(row["attack"] for row in attacked):
+        for index, attack in enumerate(dict.fromkeys(row["attack"] for row in attacked)):
             points = sorted((r["budget"], r[self.metric]) for r in attacked if r["attack"] == attack)
-            axes.plot(*zip((0, clean[self.metric]), *points, strict=True), marker="o", label=attack.replace("$", r"\$"))
-        end = max(row["budget"] for row in self.rows)
+            own = axes.twiny() if attack in BY_EDITS else axes
+            own.set(xlabel="edited features of each node")
+            line = zip((0, clean[self.metric]), *points, strict=True)
+            own.plot(*line, marker="o", color=f"C{index}", label=attack.replace("$", r"\$"))
+        end = max(row["budget"] for row in self._on_edges) or 1
         for row, style in zip(self.references, ("dotted", "dashed"), strict=False):
             axes.hlines(row[self.metric], 0, end, "grey", style, label=row["attack"])  # type: ignore[arg-type]
         axes.set(xlabel="flipped edges", ylabel=self.metric)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.legend()
+        axes.legend(handles=[handle for each in figure.axes for handle in each.get_legend_handles_labels()[0]])
         if path is not None:
             with replacing(path if os.path.splitext(path)[1] else f"{path}.png") as partial:
                 figure.savefig(partial, dpi=150)

@@ -54,7 +54,9 @@ class Victim:
         with frozen(model):  # what needs no edges is computed once
             self.view, adjacency = model.encoded(graph.view()), graph.adjacency
         attr = graph.edge_attr if dataset.graph_level or not model.built_in else None
-        self.edges = Edges(adjacency.graph.edge_index(), adjacency.weight, attr)
+        self.unit = 1.0 if dataset.edge_weight is None else model.weight_unit  # attacks see the caller's weights
+        weight = None if adjacency.weight is None else adjacency.weight * self.unit
+        self.edges = Edges(adjacency.graph.edge_index(), weight, attr)
         self.pairs = Pairs(self.edges, adjacency.graph.num_targets, new_weight, node_limit)
         if not model.built_in and self.batch is None and probes.has_own_graph(model, graph.x, *self.edges):
             raise ValueError(
@@ -82,7 +84,8 @@ class Victim:
         graph = edges.edge_index
         if not isinstance(graph, Graph):
             graph = Graph(graph, self.pairs.nodes if x is None else len(x), model.backend)  # type: ignore[assignment]
-        adjacency = Adjacency(graph, edges.edge_weight)  # type: ignore[arg-type]
+        weight = edges.edge_weight if edges.edge_weight is None or self.unit == 1 else edges.edge_weight / self.unit
+        adjacency = Adjacency(graph, weight)  # type: ignore[arg-type]
         changed = replace(clean, adjacency=adjacency, edge_attr=edges.edge_attr)
         if x is None and not self.counts_edges:
             view = replace(self.view, graph=changed, adjacency=adjacency)

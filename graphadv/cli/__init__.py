@@ -76,6 +76,7 @@ def _add_evaluation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("arguments of evaluate", argument_default=argparse.SUPPRESS).add_argument
     add("--attacks", nargs="*", choices=ATTACKS)
     add("--budgets", nargs="+", type=float, help="shares of the edges")
+    add("--edits", nargs="+", type=int, help="for the attack on features: entries changed for each node")
     add("--local-budget", action="store_true", help="budgets are shares of the scored nodes' edges")
     add("--node-limit", type=int, help="the most flips that may touch one node")
     add("--new-edge-weight", type=float, help="by default, the heaviest weight there is")

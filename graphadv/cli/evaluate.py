@@ -21,7 +21,7 @@ from graphadv.data.tables import Tables
 from graphadv.storage.files import replacing
 
 _PASSED = (
-    *("attacks", "budgets", "local_budget", "node_limit", "new_edge_weight"),
+    *("attacks", "budgets", "edits", "local_budget", "node_limit", "new_edge_weight"),
     *("task", "metric", "fold", "seed", "progress"),
 )
 

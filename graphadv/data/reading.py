@@ -54,6 +54,9 @@ def read(data: Any, split: Any, settings: Settings, training: bool = True, class
         )
     if training:
         check_varied(labels, dataset.split["train"], "train_mask, or split['train'],")
+    if metric is None:  # test labels do not shape a run
+        known = [dataset.labelled(part) for part in dataset.split if part != "test" or not training]
+        dataset = replace(dataset, task=task.suited_to(y[torch.cat(known).to(y.device)] if known else y))
     return dataset
 
 

@@ -38,6 +38,8 @@ class SortedEdges:
         """Repeated edges are merged now, unless the model or the adversary can tell them apart."""
         weight, attr, eps = (t.cpu() if isinstance(t, Tensor) else t for t in (weight, attr, loader.settings.eps))
         graph, built_in = Graph(edge_index.cpu(), nodes), loader.model.built_in
+        if weight is not None and loader.model.weight_unit != 1:
+            weight = weight / loader.model.weight_unit
         if loader.settings.undirected:
             graph, weight, attr = both_ways(graph, weight, attr)
         weighted, unweighted = weight is not None, weight is None or bool((weight == 1).all())

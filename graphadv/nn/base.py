@@ -41,6 +41,7 @@ class Model(nn.Module):
     presets: ClassVar[dict[str, dict[str, Any]]] = {}  # its own rows of `graphadv.presets.PRESETS`
     built_in: ClassVar[bool] = False  # then the trainer may renumber the nodes, and pick the features' type and layout
     trims: ClassVar[bool] = False  # whether it follows `GraphBatch.rows` and `View.trimmed` in a sampled block
+    weight_unit = 1.0  # the caller's edge weight that it takes for 1
     config: Any = None  # what rebuilds a built-in model
     record: Any = None  # what it was trained on: the split, the classes, the task and the metric
     edge_bytes: ClassVar[int] = 0  # that its layers hold for each edge in training
@@ -81,7 +82,7 @@ class Model(nn.Module):
         self, x: Any, edge_index: Any, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None,
         batch: Tensor | None = None, *, as_given: bool = False,
     ) -> GraphBatch:  # fmt: skip
-        """The caller's tensors, ready for `run`. `as_given` adds no reverse edges."""
+        """The caller's tensors, ready for `run`. `as_given` adds no reverse edges and converts no weights."""
         if isinstance(edge_index, Tensor) and edge_index.layout != torch.strided:
             edge_index, edge_weight = sparse_edges(edge_index)
         elif hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex
@@ -89,6 +90,8 @@ class Model(nn.Module):
         x, graph = self.read(x, edge_index, batch), edge_index
         if not isinstance(graph, Graph):
             graph = Graph(edge_index, x.shape[0], self.backend)
+        if edge_weight is not None and self.weight_unit != 1 and not as_given:
+            edge_weight = edge_weight / self.weight_unit
         adjacency = Adjacency(graph, edge_weight)
         if self.undirected and not as_given:
             edge_index, edge_weight, edge_attr = both_ways(graph, edge_weight, edge_attr)
@@ -126,6 +129,11 @@ class Model(nn.Module):
         """Whether one column of `edge_attr` stands for weights."""
         return bool(self.record and self.record["attr_is_weight"])
 
+    @property
+    def feature_scale(self) -> Tensor | None:
+        """The factor on each column that gives the features a root mean square of 1, if it knows one."""
+        return None
+
     def description(self) -> dict[str, str]:
         """What tells it from other models with the same settings and the same shapes."""
         return {}
@@ -146,6 +154,10 @@ class Model(nn.Module):
     def output(self, out: Tensor) -> Tensor:
         """What the caller gets, from what the losses see."""
         return out if self.probe is None else self.probe(out)
+
+    def rescale(self, offset: Tensor, factor: Tensor) -> None:
+        """From now on, `output` is offset + factor · what the losses see."""
+        raise NotImplementedError
 
     def targets(self, y: Tensor) -> Tensor:
         """What the losses see, from the caller's labels."""

@@ -12,7 +12,8 @@ from graphadv.data.dataset import Dataset
 from graphadv.edges import both_ways
 from graphadv.loaders.base import Loader
 from graphadv.nn.base import Model
-from graphadv.nn.features import Features, SparseFeatures, linear, one_hot
+from graphadv.nn.features import Features, SparseFeatures, dropped, linear, one_hot
+from graphadv.nn.standardiser import Standardiser, seen_nodes, weight_unit
 from graphadv.settings import Settings
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.runtime.backends import resolve_backend
@@ -40,6 +41,9 @@ class Config:
     edge_features: int = 0
     edge_categories: list[int] | None = None
     probe: int = 0  # outputs of a linear probe on top of embeddings
+    standardise: bool = False
+    weight_unit: float = 1.0
+    raw_units: bool = False  # only the first layer reads the features standardised, as before format 4
 
 
 class BuiltIn(Model):
@@ -54,14 +58,16 @@ class BuiltIn(Model):
 
         super().__init__(config.undirected, backend)
         self.edge_mask = EdgeMask()
-        self.config, hidden = config, config.hidden
+        self.config, self.weight_unit, hidden = config, config.weight_unit, config.hidden
         first, last = hidden if config.categories else config.features, hidden if config.graph_level else config.outputs
         self.widths = [first, *[hidden] * (config.layers - 1), last]
         if config.categories:
             self.embedding = nn.Linear(sum(config.categories), hidden, bias=False)
+        quantities = config.standardise and not config.featureless and not config.categories
+        self.standardiser = Standardiser(first) if quantities else None
         if config.graph_level:
             self.head = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, config.outputs))
-        self.center = nn.Buffer(torch.zeros(config.probe or config.outputs))  # of the labels, in regression
+        self.center = nn.Buffer(torch.zeros(config.probe or config.outputs))  # the labels' units, or the calibration
         self.spread = nn.Buffer(torch.ones(config.probe or config.outputs))
 
     @classmethod
@@ -80,12 +86,17 @@ class BuiltIn(Model):
             "categories": _categories("x", x) if graphs else None,
             "edge_features": 0 if attr is None else sum(bonds) if bonds else attr[0].numel(),
             "edge_categories": bonds,
+            "weight_unit": weight_unit(dataset, settings) if settings.standardise else 1.0,
         }
         return cls(cls.config_type(**shared | found | config), settings.backend).to(settings.device, dataset.dtype)
 
     @property
     def attr_is_weight(self) -> bool:
         return not self.config.graph_level
+
+    @property
+    def feature_scale(self) -> Tensor | None:
+        return None if self.standardiser is None or self.config.raw_units else self.standardiser.to_unit_size
 
     @classmethod
     def check(cls, dataset: Dataset, settings: Settings) -> None:
@@ -94,6 +105,9 @@ class BuiltIn(Model):
 
     def fit(self, loader: Loader) -> None:
         dataset = loader.dataset
+        if self.standardiser is not None and dataset.x is not None:
+            centered = not dataset.graph_level and not dataset.sparse  # sums of one-hot rows are to stay counts
+            self.standardiser.fit(dataset.x, seen_nodes(dataset, loader.settings), centered)
         if dataset.task is not None and dataset.y is not None:
             center, spread = dataset.task.units(dataset.y[loader.labelled["train"]])
             self.center.copy_(center)
@@ -104,6 +118,10 @@ class BuiltIn(Model):
 
     def output(self, out: Tensor) -> Tensor:
         return torch.addcmul(self.center, super().output(out), self.spread)
+
+    def rescale(self, offset: Tensor, factor: Tensor) -> None:
+        self.center.copy_(offset)
+        self.spread.copy_(factor)
 
     def features(self, dataset: Dataset, dense: bool) -> Any:
         if dense:
@@ -139,6 +157,11 @@ class BuiltIn(Model):
         if not self.config.categories:
             return x
         return linear(x, self.embedding.weight, None, resolve_backend(self.backend, self.center.device))
+
+    def prepared(self, x: Features, backend: str) -> Features:
+        """What the first layer reads: the features standardised and, if they are mostly zeros, with dropout."""
+        x = dropped(x, self.config.dropout, backend) if self.training and self.config.input_dropout else x
+        return x if self.standardiser is None else self.standardiser(x)
 
     def node_outputs(self, view: View) -> Tensor:
         raise NotImplementedError

@@ -1,6 +1,7 @@
-"""Input features that are mostly zero, kept as a graph from columns to nodes."""
+"""The forms of input features: dense, mostly zero, and either of them standardised."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from graphadv_kernels.runtime.memory import moved
 
 @dataclass(frozen=True, eq=False)
 class SparseFeatures:
+    """A graph from columns to nodes."""
+
     graph: Graph
     values: Tensor
 
@@ -33,10 +36,29 @@ class SparseFeatures:
         return self.values.new_zeros(self.shape).index_put_((row, column), self.values)
 
 
-Features = Tensor | SparseFeatures
+@dataclass(frozen=True, eq=False)
+class Standardised:
+    """(x − center) · scale. `linear` folds that into its weights, so `x` is not copied and stays sparse.
+
+    A column of scale 0 was constant in training. It reads as its sign then, since a sum of ones counts neighbours.
+    """
+
+    x: Any
+    center: Tensor
+    scale: Tensor
+
+    @property
+    def constants(self) -> Tensor:
+        return self.center.sign() * (self.scale == 0)
+
+    def to_dense(self) -> Tensor:
+        return torch.addcmul(self.constants, self.x.to_dense() - self.center, self.scale).to(self.x.dtype)
 
 
-def dropped(x: Features, rate: float, backend: str) -> Features:
+Features = Tensor | SparseFeatures | Standardised
+
+
+def dropped(x: Any, rate: float, backend: str) -> Features:
     if isinstance(x, SparseFeatures):
         return replace(x, values=dense(x.values[None], dropout=rate, backend=backend)[0])
     return dense(x, dropout=rate, backend=backend)
@@ -45,7 +67,11 @@ def dropped(x: Features, rate: float, backend: str) -> Features:
 def linear(
     x: Features, weight: Tensor, bias: Tensor | None, backend: str, relu: bool = False, dropout: float = 0.0
 ) -> Tensor:
-    """dropout(relu(x · weightᵀ + bias)), for dense or sparse features."""
+    """dropout(relu(x · weightᵀ + bias)), for features of any form."""
+    if isinstance(x, Standardised):
+        scaled = weight * x.scale
+        offset = weight.mv(x.constants) - scaled.mv(x.center)
+        return linear(x.x, scaled, offset if bias is None else bias + offset, backend, relu, dropout)
     if not isinstance(x, SparseFeatures):
         return dense(x, weight, bias, relu, dropout, backend)
     device = weight.device.type

@@ -8,7 +8,8 @@ from graphadv.batch import GraphBatch, View, cached
 from graphadv.data.dataset import Dataset
 from graphadv.loaders.base import Loader
 from graphadv.nn.features import Features, linear
-from graphadv.nn.gpr import GPR, Encoded, GPRConfig, feature_sample
+from graphadv.nn.gpr import GPR, Encoded, GPRConfig
+from graphadv.nn.standardiser import sample, seen_nodes
 from graphadv.settings import Settings
 from graphadv_kernels import Adjacency
 from graphadv_kernels.candidates import merge_values
@@ -73,10 +74,12 @@ class Gated(GPR):
             raise ValueError("model='gated' is for one graph whose nodes have features x; use model='gpr'")
         super().check(dataset, settings)
 
-    def fit_features(self, loader: Loader, sample: Tensor | None) -> None:
-        sample = feature_sample(loader)
-        self.gate.fit(sample)
-        super().fit_features(loader, sample)
+    def fit(self, loader: Loader) -> None:
+        super().fit(loader)
+        dataset, scale = loader.dataset, 1 if self.standardiser is None else self.standardiser.scale
+        assert dataset.x is not None
+        self.gate.fit(sample(dataset.x, seen_nodes(dataset, loader.settings)).to(self.center) * scale)
+        self.gate.directions.mul_(scale)
 
     def undecayed(self) -> list[nn.Parameter]:
         return [self.hop_weights, self.gate.line]

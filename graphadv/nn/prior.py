@@ -1,24 +1,31 @@
 """What a node's sizes say of its class. An average over neighbours cannot see them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from graphadv.batch import GraphBatch, cached
-from graphadv.nn.features import Features, SparseFeatures
-from graphadv_kernels import Adjacency
-from graphadv_kernels.aggregate.sums import sum_rows
+from graphadv.batch import cached
+from graphadv.nn.features import SparseFeatures
+from graphadv_kernels import Adjacency, aggregate
 from graphadv_kernels.runtime.backends import widened
 
 SIZES = 3
+_CHUNK = 1 << 24  # values that are copied at a time
 _PSEUDO_COUNT = 20  # each class is taken to have this many more nodes, of the mean size
 _LEAST_VARIANCE = 0.01  # of a logarithm: sizes within a tenth of each other are alike
 
 
-def feature_mass(x: Features, clean: Adjacency) -> Tensor:
+def feature_mass(x: Any, scale: Tensor | None, clean: Adjacency) -> Tensor:
+    """Each node's sum of absolute features, after the columns are multiplied by `scale`."""
+
     def compute() -> Tensor:
         if isinstance(x, SparseFeatures):
-            return sum_rows(widened(x.values).abs(), x.graph.incoming, x.graph.backend)
-        return widened(torch.linalg.vector_norm(x, 1, dim=1))
+            values = widened(x.values).abs()
+            columns = values.new_ones(x.shape[1]) if scale is None else scale.to(values)
+            return aggregate(x.graph, columns[:, None], values)[:, 0]
+        parts = (part if scale is None else part * scale for part in x.split(max(_CHUNK // x.shape[1], 1)))
+        return widened(torch.cat([torch.linalg.vector_norm(part, 1, dim=1) for part in parts]))
 
     return cached(clean, "mass", x, compute)
 
@@ -41,9 +48,9 @@ class SizePrior(nn.Module):
         super().__init__()
         self.weight = nn.Buffer(torch.zeros(SIZES + 1, classes))
 
-    def fitted(self, graph: GraphBatch, rows: Tensor, y: Tensor) -> Tensor:
-        """The weight for these rows of the graph, whose classes are `y`."""
-        x = sizes(feature_mass(graph.x, graph.adjacency), graph.adjacency).cpu()[rows.cpu(), :SIZES].double()
+    def fitted(self, sizes: Tensor, rows: Tensor, y: Tensor) -> Tensor:
+        """The weight for these rows of `sizes`, whose classes are `y`."""
+        x = sizes.cpu()[rows.cpu(), :SIZES].double()
         y, classes = y.cpu(), self.weight.shape[1]
         center, count = x.mean(0), y.bincount(minlength=classes) + _PSEUDO_COUNT
         means = x.new_zeros(classes, SIZES).index_add_(0, y, x - center) / count[:, None]

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphadv.batch import GraphBatch, View, first_rows
+from graphadv.batch import GraphBatch, View, cached, first_rows
 from graphadv.data.dataset import Dataset
+from graphadv.loaders.base import Loader
 from graphadv.nn.builtin import BuiltIn, Config
-from graphadv.nn.features import Features, dropped, linear, one_hot
+from graphadv.nn.features import Features, Standardised, linear, one_hot
+from graphadv.nn.standardiser import Standardiser, seen_edges
 from graphadv_kernels import Adjacency
 from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.dense import dense
@@ -24,10 +26,13 @@ class Layer(nn.Module):
         self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width_out, width_in)))
         self.bias = nn.Parameter(torch.zeros(width_out))
 
+    def narrows(self, nodes: int, rows: int | None) -> bool:
+        """Whether it saves a fifth to project before aggregating, for outputs on the first `rows` of the nodes."""
+        return self.weight.shape[0] < 0.8 * (1 if rows is None else rows / nodes) * self.weight.shape[1]
+
     def encode(self, x: Features, backend: str, rows: int | None = None) -> Any:
-        """What needs no graph, for outputs on the first `rows`. It projects first if that saves a fifth."""
-        needed = 1 if rows is None else rows / x.shape[0]
-        narrows = not isinstance(x, Tensor) or self.weight.shape[0] < 0.8 * needed * self.weight.shape[1]
+        """What needs no graph."""
+        narrows = not isinstance(x, Tensor) or self.narrows(x.shape[0], rows)
         return (linear(x, self.weight, None, backend), None, rows) if narrows else (x, self.weight, rows)
 
     def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
@@ -52,6 +57,8 @@ class Stack(BuiltIn):
         self.norms = nn.ModuleList(nn.BatchNorm1d(w) for w in activated if config.batch_norm)
         for layer in self.layers[: len(self.norms)]:  # batch norm cancels a bias
             getattr(layer, "second", layer).bias.requires_grad_(False)
+        quantities = config.standardise and config.edge_features and not config.edge_categories
+        self.edge_standardiser = Standardiser(config.edge_features) if quantities else None
         self.bonds = nn.ModuleList(
             nn.Linear(config.edge_features, w, bias=False) for w in widths[1:] if config.edge_features
         )
@@ -60,11 +67,17 @@ class Stack(BuiltIn):
     def reads_edge_attr(cls, dataset: Dataset, module: Any) -> bool:
         return dataset.graph_level and cls.layer is not Layer
 
+    def fit(self, loader: Loader) -> None:
+        super().fit(loader)
+        if self.edge_standardiser is not None and (attr := loader.dataset.edge_attr) is not None:
+            self.edge_standardiser.fit(attr.reshape(len(attr), -1), seen_edges(loader.dataset, loader.settings), False)
+
     def encode(self, x: Features, graph: GraphBatch) -> Any:
-        backend = graph.adjacency.graph.backend
-        if self.training and self.config.input_dropout:
-            x = dropped(x, self.config.dropout, backend)
-        return self.layers[0].encode(x, backend, graph.rows(len(self.layers) - 1))
+        backend, rows = graph.adjacency.graph.backend, graph.rows(len(self.layers) - 1)
+        read = self.prepared(x, backend)
+        if isinstance(read, Standardised) and isinstance(x, Tensor) and not self.layers[0].narrows(len(x), rows):
+            read = cached(graph.adjacency, "standardised", read.x, read.to_dense)  # it is aggregated first
+        return self.layers[0].encode(read, backend, rows)
 
     def node_outputs(self, view: View) -> Tensor:
         encoded, backend = view.encoded, view.adjacency.graph.backend
@@ -90,6 +103,7 @@ class Stack(BuiltIn):
             raise ValueError("edge_attr is missing, but the model was trained with edge features")
         dtype = sum_dtype(self.dtype)
         attr = one_hot(attr, config.edge_categories, dtype) if config.edge_categories else attr
-        attr = view.on_edges(attr.to(dtype).reshape(-1, config.edge_features))
+        attr = attr.to(dtype).reshape(-1, config.edge_features)
+        attr = view.on_edges(attr if self.edge_standardiser is None else self.edge_standardiser(attr).to_dense())
         attr = attr if weight is None else attr * weight[:, None].to(dtype)
         return sum_rows(attr, graph.incoming, graph.backend).to(self.dtype)

@@ -15,12 +15,13 @@ def migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any]
     if version < 3:
         settings |= {"distil": 0.0, "ramp": False}
     if version < 4:
+        settings["calibrate"] = False
         config = content.pop("blueprint") if kind == "result" else content.pop("recipe")["blueprint"]
         if config is not None and settings["model"] in ("gpr", "gated"):
             config = {"vote_size": 1.0, "vote_dropout": 0.0} | config
         elif config is not None:
             config = {name: value for name, value in config.items() if name not in _GPR_ONLY}
-        content["config"] = config
+        content["config"] = config and config | {"weight_unit": 1.0, "raw_units": True}
         if {"vocabulary", "directed"} <= content.get("notes", {}).keys():
             content["notes"] = _table_notes(**content["notes"])
         if kind == "result":

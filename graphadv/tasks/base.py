@@ -25,6 +25,10 @@ class Task:
     outputs: int
     metric: str
 
+    def suited_to(self, y: Tensor) -> "Task":
+        """The same task, with a metric that a constant answer cannot win on these labels."""
+        return self
+
     def labelled(self, y: Tensor) -> Tensor:
         return ~y.isnan().all(1)
 
@@ -39,6 +43,32 @@ class Task:
     def units(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """The center and the spread of the labels, if a model had better learn them standardised."""
         return torch.zeros(()), torch.ones(())
+
+    def calibration(self, out: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The offsets and the factors that make the logits `out` as sure as these labels bear out."""
+        return self._fit_line(out, y, out.shape[1], int((~y.isnan()).sum()))
+
+    def _fit_line(self, out: Tensor, y: Tensor, factors: int, labels: int) -> tuple[Tensor, Tensor]:
+        """Platt scaling. The offsets and the factors' logarithms have a standard normal prior, for few labels.
+
+        Offsets move decisions, which a rare class needs. A model that was chosen by its accuracy keeps its own.
+        """
+        out, line = out.detach(), out.new_zeros(out.shape[1] + factors, requires_grad=True)
+        optimizer = torch.optim.LBFGS([line], max_iter=30, tolerance_change=1e-7, line_search_fn="strong_wolfe")
+
+        def parts() -> tuple[Tensor, Tensor]:
+            return line[:-factors] * (self.metric != "accuracy"), line[-factors:].exp()
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            offset, factor = parts()
+            value = self.loss(offset + factor * out, y) + line.square().sum() / (2 * labels)
+            value.backward()
+            return value
+
+        optimizer.step(loss)
+        line.requires_grad_(False)
+        return parts()
 
     def fits(self, width: int) -> bool:
         return width == self.outputs

@@ -1,16 +1,26 @@
 """One class for each row."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from graphadv.tasks.base import Task
 
+_DOMINANT = 2 / 3  # of the labels
+
 
 class Multiclass(Task):
     """Labels are int64, with -1 for unlabelled. One logit may stand for two classes."""
 
-    name, metrics = "multiclass", ("accuracy", "rocauc", "ap")
+    name, metrics = "multiclass", ("accuracy", "balanced_accuracy", "rocauc", "ap")
+
+    def suited_to(self, y: Tensor) -> Task:
+        counts = y[y >= 0].bincount(minlength=1)
+        if not _DOMINANT * counts.sum() < counts.max() < counts.sum():
+            return self
+        return replace(self, metric="rocauc" if self.outputs == 2 else "balanced_accuracy")
 
     def labelled(self, y: Tensor) -> Tensor:
         return y >= 0
@@ -22,7 +32,13 @@ class Multiclass(Task):
         out = self.logits(out)
         if self.metric == "accuracy":
             return int((out.argmax(1) == y).sum()) / max(int((y >= 0).sum()), 1)
+        if self.metric == "balanced_accuracy":  # the mean recall of the classes that occur
+            rows, hits = (each.bincount(minlength=self.outputs) for each in (y[y >= 0], y[out.argmax(1) == y]))
+            return float((hits.double() / rows).nanmean())
         return super().score(out[:, 1:2] - out[:, :1], y.double().masked_fill(y < 0, torch.nan)[:, None])
+
+    def calibration(self, out: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self._fit_line(out, y, 1, len(y))
 
     def fits(self, width: int) -> bool:
         return width >= self.outputs or (width, self.outputs) == (1, 2)

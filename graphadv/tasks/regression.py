@@ -17,6 +17,9 @@ class Regression(Task):
         spread = (y - center).square().nanmean(0).sqrt()
         return center, torch.where(spread > 0, spread, 1)
 
+    def calibration(self, out: Tensor, y: Tensor) -> None:
+        """Numbers are not probabilities."""
+
     @classmethod
     def distance(cls, clean: Tensor, settings: AdversarySettings, backend: str) -> Loss:
         target = widened(clean)

@@ -3,6 +3,8 @@
 import math
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ _LEAST_LEAD = 0.05  # of an early epoch, as a fraction of its score
 class Scorer:
     def __init__(self, loader: Loader) -> None:
         self.loader, self.model, self.task, y = loader, loader.model, loader.dataset.task, loader.dataset.y
+        self.task = self.task and replace(self.task, metric=loader.settings.metric)  # a checkpoint may fix another
         self.supervised = loader.settings.supervised
         self.y = None if y is None else y.to(loader.device)
         self._targets = None if self.y is None else self.model.targets(self.y)
@@ -52,6 +55,16 @@ class Scorer:
         if early:
             score -= abs(score) * max(_LEAST_LEAD, 2 / math.sqrt(len(self.loader.labelled["valid"])))
         return [-math.inf if math.isnan(score) else score, not early, -record["valid_loss"]]
+
+    def calibrate(self) -> None:
+        """Fit the finished model's probabilities to the validation labels."""
+        if (task := self.task) is None or not self.loader.settings.calibrate:
+            return
+        for part, out in self.outputs(["valid"], final=False).items():
+            with torch.no_grad():
+                out = self.model.output(out)
+            if line := self.loader.ranks.first(partial(task.calibration, out, self.targets(part))):
+                self.model.rescale(*line)
 
     def final(self) -> dict[str, float]:
         return {part: self.score(out, part) for part, out in self.outputs(self.loader.labelled, final=True).items()}

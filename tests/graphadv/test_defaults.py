@@ -10,10 +10,11 @@ import torch_geometric.nn as pyg
 from torch_geometric.utils import degree, scatter, to_undirected
 
 import graphadv
+from graphadv import presets
 from graphadv.data.synthetic import planted_graph
 from graphadv.train import Trainer
 from graphadv.training.average import Average
-from tests.helpers import assert_close, changed, train
+from tests.helpers import ROOT, assert_close, changed, train
 
 DATA = changed(planted_graph(200, features=7, classes=3, signal=0.6), x=torch.Tensor.double)
 
@@ -79,10 +80,10 @@ def by_degree(nodes=3000):
 @pytest.mark.parametrize("batch_size", [None, 64])
 def test_the_prior_is_a_linear_discriminant_on_the_sizes(batch_size):
     peer, data = pytest.importorskip("sklearn.discriminant_analysis"), by_degree()
-    model = train(data, epochs=1, batch_size=batch_size).model
+    model = train(data, epochs=1, batch_size=batch_size, calibrate=False).model
     own = degree(data.edge_index[1, data.edge_index[0] != data.edge_index[1]], 3000).log1p()
     around = (scatter(own[data.edge_index[0]], data.edge_index[1], dim_size=3000) + own) / own.exp()
-    sizes = torch.stack([own, around, data.x.abs().sum(1).log1p()], 1)
+    sizes = torch.stack([own, around, (data.x.abs() @ model.feature_scale).log1p()], 1)
     expected = peer.LinearDiscriminantAnalysis().fit(sizes[data.train_mask], data.y[data.train_mask]).predict(sizes)
     model.hop_weights.data.zero_()
     assert (model(data.x, data.edge_index).argmax(1).numpy() == expected).mean() > 0.97
@@ -133,9 +134,9 @@ def test_the_kept_epoch_comes_after_a_third_at_the_whole_of_lam(ramp, expected, 
 @pytest.mark.parametrize(
     ("sparse", "labels", "expected"),
     [
-        (True, 100, [0.5, 1, True]),
+        (True, 100, [0.55, 1, True]),
         (True, 300, [0.35, 1, True]),
-        (True, 25, [0.5, 0.5, True]),
+        (True, 25, [0.55, 0.5, True]),
         (False, 100, [0.35, 0, False]),
     ],
 )
@@ -146,7 +147,7 @@ def test_the_recipe_follows_the_features_and_the_number_of_labels(sparse, labels
 
 
 def test_distilling_adds_the_mlps_distance_from_the_clean_prediction():
-    plain = train(DATA, dropout=0.0, distil=0).model
+    plain = train(DATA, dropout=0.0, distil=0, calibrate=False).model
     distilled, inputs = copy.deepcopy(plain).requires_grad_(), (DATA.x, DATA.edge_index)
     distilled.config = replace(plain.config, distil=2.0)
     without, added = (graphadv.Adversary(model, lam=0.5, temperature=1)(*inputs) for model in (plain, distilled))
@@ -159,7 +160,7 @@ def test_distilling_adds_the_mlps_distance_from_the_clean_prediction():
     [
         (DATA, {"model": "gcn", "own_loss": 0.5}, "own_loss is for model='gpr'"),
         (changed(DATA, y=DATA.x[:, 0]), {"size_prior": True}, "size_prior is for .* one class for each node"),
-        (changed(DATA, x=None), {"model": "gpr", "standardise": True}, "standardise needs features"),
+        (DATA, {"model": pyg.GCN(7, 7, 2, 3), "calibrate": True}, "calibrate is for built-in models"),
         (DATA, {"model": "sage", "distil": 1}, "distil is for model='gpr'"),
         (DATA, {"average": 1}, "average must be"),
     ],
@@ -167,3 +168,7 @@ def test_distilling_adds_the_mlps_distance_from_the_clean_prediction():
 def test_a_part_that_does_not_fit_is_refused(data, settings, message):
     with pytest.raises(ValueError, match=message):
         train(data, **settings)
+
+
+def test_the_manual_prints_the_presets():
+    assert presets.table() in (ROOT / "docs/api.md").read_text()

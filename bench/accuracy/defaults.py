@@ -1,0 +1,97 @@
+"""The default call: on each kind of graph, under edits of features and edges, and in the paper's rows."""
+
+import statistics
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import graphadv
+from bench.accuracy.contenders import Options, graph, trained, tuned
+from bench.accuracy.robustness import CITATIONS, PRINTED, ROWS, evasion, hidden_part, poisoned
+from bench.accuracy.runs import Runs, mean, spread
+from bench.speed.measure import Row
+
+SEEDS = 3
+KINDS = ["Cora", "CiteSeer", "PubMed", "squirrel_filtered", "minesweeper", "tolokers", "amazon_computers 60%"]
+EDGES_FIRST = {"eps": 0.9}
+
+
+def calibration_error(logits: Tensor, y: Tensor, bins: int = 15) -> float:
+    confidence, predicted = logits.softmax(1).max(1)
+    gap = confidence - (predicted == y).float()
+    return float(gap.new_zeros(bins + 1).index_add_(0, (confidence * bins).long(), gap).abs().sum() / len(y))
+
+
+def default_call(name: str, seed: int) -> dict[str, Any]:
+    data = graph(name)
+    result = trained("defaults", {}, data, seed)
+    with torch.no_grad():
+        error = calibration_error(result.model(data.x, data.edge_index)[data.test_mask], data.y[data.test_mask])
+    return result.metrics | {"metric": result.metric, "model": result.settings["model"], "error": error}
+
+
+def kinds(runs: Runs) -> list[Row]:
+    found = runs.grid(lambda name, _, seed: (default_call, name, seed), KINDS, [""], SEEDS)
+    return [
+        {"graph": name, "chosen": ", ".join(sorted({run["model"] for run in each})), "metric": each[0]["metric"]}
+        | {"test": spread(each, "test"), "calibration error": mean(each, "error")}
+        for (name, _), each in found.items()
+    ]
+
+
+def rare_class(method: str, options: Options, seed: int) -> dict[str, float]:
+    """Each seed takes another class of Cora against the rest."""
+    from sklearn.metrics import average_precision_score, f1_score
+
+    data = graph("cora").clone()
+    data.y = (data.y == seed).long()
+    with torch.no_grad():
+        out = trained(method, options, data, seed).model(data.x, data.edge_index)[data.test_mask].diff()[:, 0]
+    y = data.y[data.test_mask]
+    return {"F1": float(f1_score(y, out > 0)), "average precision": float(average_precision_score(y, out))}
+
+
+def rare_classes(runs: Runs) -> list[Row]:
+    best = tuned(runs, ["cora"], ["GCN"]) | {("cora", "defaults"): {}}
+    found = runs.grid(lambda m, _, seed: (rare_class, m, best["cora", m], seed), ["GCN", "defaults"], [""], 7)
+    return [{"": m} | {name: mean(each, name) for name in each[0]} for (m, _), each in found.items()]
+
+
+def edited(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
+    data, split = graph(name), hidden_part(name, seed)
+    model = trained(method, options, data, seed, split=split, inductive=True).model
+    protocol = {"split": split, "local_budget": True, "progress": False}
+    report = graphadv.evaluate(model, data, ["features", "lure"], [0.25], edits=[5], **protocol)
+    return dict(zip(("none", "5 features", "lure 25%"), (row["accuracy"] for row in report.rows), strict=True))
+
+
+def edits(runs: Runs) -> list[Row]:
+    best, rows = tuned(runs, CITATIONS, ["GCN"]), []
+    for name in CITATIONS:
+        columns = {"GCN": ("GCN", best[name, "GCN"]), "defaults": ("defaults", {})}
+        columns["edges first"] = "defaults", EDGES_FIRST | {"model": "gpr"}
+        parts = SEEDS if name == "pubmed" else 8
+        found = {title: runs((edited, *each, name, s) for s in range(parts)) for title, each in columns.items()}
+        for case in found["GCN"][0]:
+            leads = [100 * (a[case] - b[case]) for a, b in zip(found["defaults"], found["GCN"], strict=True)]
+            lead = f"{statistics.mean(leads):+.1f} ±{statistics.stdev(leads) / parts**0.5:.1f}"
+            means = {title: mean(each, case) for title, each in found.items()}
+            rows.append({"graph": name, "attack": case} | means | {"defaults over GCN": lead})
+    return rows
+
+
+def paper_rows(runs: Runs) -> list[Row]:
+    rows = []
+    for name, printed in PRINTED.items():
+        splits = [name, "pubmed-nettack"][: 1 + (name == "pubmed")]
+        found = runs.grid(lambda split, m, seed: (evasion, m, {}, split, seed), splits, ["defaults"], SEEDS)
+        ours = {case: mean(found[splits[-case.startswith("nettack")], "defaults"], case) for case in ROWS}
+        leads = [100 * float(a) - int(b) / 10 for a, b in zip(ours.values(), printed["Ours"].split(), strict=True)]
+        misled = runs((poisoned, "defaults", {}, name, 0.25, seed) for seed in range(SEEDS))
+        rows.append(
+            {"graph": name, "clean": ours["clean"], "meta 0.25": ours["meta 0.25"]}
+            | {"rows above the paper": f"{sum(lead > 0 for lead in leads)} of {len(ROWS)}"}
+            | {"least lead": f"{min(leads):+.1f}", "trained on meta 0.25": spread(misled, "test")}
+        )
+    return rows

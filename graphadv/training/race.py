@@ -1,0 +1,87 @@
+"""Short plain runs that let validation decide what the data's shape cannot: the model, and the edges' directions."""
+
+import math
+import sys
+from collections.abc import Callable, Sized
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphadv.data.dataset import Dataset
+from graphadv.loaders.base import pick
+from graphadv.presets import RACE, resolve, traits
+from graphadv.settings import Settings
+from graphadv.tasks.metrics import LOWER_IS_BETTER
+from graphadv.training.devices import own_random_state
+from graphadv.training.ranks import Ranks
+from graphadv_kernels.runtime.noise import pair_bits
+
+if TYPE_CHECKING:
+    from graphadv.train import Trainer
+
+UPDATES = 50  # of each trial. A run of under twice as many has no time for trials.
+_RESAMPLES = 50
+
+
+class Trial(NamedTuple):
+    given: Settings
+    settings: Settings  # the same, resolved
+    out: Tensor  # of its best epoch, for the validation labels
+
+
+def race(given: Settings, dataset: Dataset, ranks: Ranks, trainer: Callable[[Settings], "Trainer"]) -> Settings:
+    """The resolved settings. Each row of `RACE` that `given` leaves open challenges the best so far."""
+    first = resolve(given, dataset, ranks)
+    epochs = math.ceil(UPDATES / _steps(first, dataset))
+    if given.model != "auto" or 2 * epochs > first.epochs or not len(dataset.labelled("valid")):
+        return first
+
+    def trial(given: Settings, settings: Settings) -> Trial:
+        plain = replace(settings, lam=0.0, epochs=epochs, schedule="constant", checkpoint=None)
+        with own_random_state(settings.device, settings.seed):
+            return Trial(given, settings, trainer(plain).trial())
+
+    best, found = None, traits(dataset, first) | ({"one-way edges"} if _one_way(dataset.edge_index) else set())
+    for when, change, errors in RACE:
+        if not set(when.split(", ")) <= found or any(getattr(given, name) not in (None, "auto") for name in change):
+            continue
+        wish = replace(best.given if best else given, batch_size=first.batch_size, **change)
+        try:
+            settings = resolve(wish, dataset, ranks)
+        except ValueError:  # it does not fit in memory, or does not take a setting that was given
+            continue
+        best = best or trial(given, first)
+        challenger = trial(wish, settings)
+        scores, wins = ranks.first(lambda: _compare(best, challenger, dataset, errors))  # noqa: B023
+        best = challenger if wins else best
+        if given.progress and ranks.rank == 0:
+            named = ", ".join(f"{name}={value!r}" for name, value in change.items())
+            figures = f"{first.metric} {scores[1]:.3f} against {scores[0]:.3f} on validation"
+            print(f"{named} is {'chosen' if wins else 'not chosen'}: {figures}", file=sys.stderr)
+    return best.settings if best else first
+
+
+def _one_way(edge_index: Tensor) -> bool:
+    """Whether the edges differ from their reverses, by a checksum that needs no sorting."""
+    parts = edge_index.split(1 << 20, 1)
+    return sum(int(pair_bits(0, *part.long()).sum() - pair_bits(0, *part.long().flip(0)).sum()) for part in parts) != 0
+
+
+def _steps(settings: Settings, dataset: Dataset) -> int:
+    if isinstance(settings.loader, Sized):
+        return max(len(settings.loader), 1)
+    return math.ceil(len(dataset.labelled("train")) / settings.batch_size) if settings.batch_size else 1
+
+
+def _compare(holder: Trial, challenger: Trial, dataset: Dataset, errors: float) -> tuple[list[float], bool]:
+    """Both scores, and whether the challenger leads by so many standard errors, from a paired bootstrap."""
+    task, y = dataset.task, pick(dataset.y, dataset.labelled("valid")).cpu()
+    assert task is not None
+    drawn = torch.randint(len(y), (_RESAMPLES, len(y)), generator=torch.Generator().manual_seed(0))
+    scores = torch.tensor(
+        [[task.score(each.out[rows], y[rows]) for each in (holder, challenger)] for rows in (slice(None), *drawn)]
+    )
+    leads = scores.diff()[:, 0] * (-1 if task.metric in LOWER_IS_BETTER else 1)
+    return scores[0].tolist(), bool(leads[0] > errors * (leads - leads[0]).square().nanmean().sqrt())

@@ -1,0 +1,99 @@
+"""What validation decides: the model, the edges' directions, the metric and the probabilities."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+
+import graphadv
+from graphadv.data.synthetic import planted_graph
+from graphadv.tasks.binary import Binary
+from graphadv.tasks.multiclass import Multiclass
+from tests.helpers import assert_close, changed, train
+
+SMALL = {"hidden": 16, "epochs": 100}
+HALVES = {"train": range(300), "valid": range(300, 500), "test": range(500, 600)}
+
+
+def by_neighbours():
+    """The class is whether a node's first feature has the sign of its neighbours' second. No vote can say that."""
+    data = planted_graph(600, 4, features=2, classes=2, signal=0.0)
+    return changed(data, y=(data.x[:, 0] * pyg.SimpleConv("mean")(data.x, data.edge_index)[:, 1] > 0).long())
+
+
+def test_the_residual_model_follows_its_formula():
+    data = changed(planted_graph(60, features=7), x=torch.Tensor.double)
+    model = train(data, model="residual", standardise=False, calibrate=False).model
+    x = model.first(data.x)
+    for layer in model.layers:
+        h = F.layer_norm(x, (64,))
+        x = x + layer(torch.cat([h, pyg.SimpleConv("mean")(h, data.edge_index)], 1)).relu()
+    assert_close(model(data.x, data.edge_index), model.last(x))
+
+
+def test_a_clear_lead_picks_the_residual_model_and_a_checkpoint_keeps_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("graphadv.storage.checkpoint._WRITING_SHARE", 1.0)
+    data, settings = by_neighbours(), SMALL | {"split": HALVES}
+
+    def stop(record):
+        raise KeyboardInterrupt
+
+    with pytest.warns(UserWarning, match="interrupted"):
+        train(data, checkpoint=tmp_path / "run", callback=stop, progress=True, **settings)
+    assert "model='residual' is chosen: accuracy" in capsys.readouterr().err
+    monkeypatch.setattr("graphadv.train.Trainer.trial", None)
+    resumed = train(data, checkpoint=tmp_path / "run", **settings)
+    assert resumed.history == train(data, model="residual", **settings).history
+    assert resumed.metrics["test"] > 0.75
+
+
+def test_the_race_works_with_sampling():
+    result = train(by_neighbours(), split=HALVES, hidden=16, batch_size=60, epochs=20)
+    assert result.settings["model"] == "residual"
+
+
+def test_the_vote_model_stays_without_a_clear_lead_and_one_way_edges_are_tried_both_ways():
+    data = planted_graph(1000, signal=0.2)
+    data.edge_index = data.edge_index[:, data.edge_index[0] > data.edge_index[1]]
+    result = train(data, **SMALL)
+    assert (result.settings["model"], result.model.undirected) == ("gpr", True)
+
+
+@pytest.mark.parametrize("settings", [{"own_loss": 0.5}, {"model": "gpr"}, {"epochs": 99}], ids=str)
+def test_no_trial_goes_against_a_setting_or_outlasts_a_short_run(settings, monkeypatch):
+    monkeypatch.setattr("graphadv.train.Trainer.trial", None)
+    assert train(by_neighbours(), **SMALL | {"lam": 0} | settings).settings["model"] == "gpr"
+
+
+@pytest.mark.parametrize(("kept", "metric"), [(1, "rocauc"), (2, "balanced_accuracy"), (5, "accuracy")])
+def test_a_constant_answer_does_badly_by_the_default_metric(kept, metric):
+    data = planted_graph(400, classes=10)
+    result = train(changed(data, y=lambda y: y.clamp(max=kept)))
+    assert result.metric == metric
+    y = data.y.clamp(max=kept)
+    assert Multiclass(kept + 1, metric).score(F.one_hot(torch.full_like(y, kept)).float(), y) <= 0.5
+
+
+def test_balanced_accuracy_is_the_mean_recall():
+    peer, out, y = pytest.importorskip("sklearn.metrics"), torch.randn(50, 4), torch.arange(50) // 9 % 3 - 1
+    with pytest.warns(UserWarning, match="not in y_true"):
+        expected = peer.balanced_accuracy_score(y[y >= 0], out.argmax(1)[y >= 0])
+    assert Multiclass(4, "balanced_accuracy").score(out, y) == pytest.approx(expected)
+
+
+def test_calibration_recovers_the_true_logits():
+    logits = 2 * torch.randn(20_000, 2, generator=torch.Generator().manual_seed(0))
+    luck = torch.rand(20_000, 2, generator=torch.Generator().manual_seed(1))
+    offset, factor = Binary(2, "rocauc").calibration(
+        logits * torch.tensor([4, 0.5]) - 1, 1.0 * (luck < logits.sigmoid())
+    )
+    assert torch.cat([offset, factor]).tolist() == pytest.approx([0.25, 2, 0.25, 2], abs=0.1)
+
+
+def test_a_rare_class_is_predicted_at_its_rate(tmp_path):
+    data = planted_graph(3000, classes=10, signal=0.3)
+    data.y = (data.y == 0).long()
+    train(data, epochs=40).save(tmp_path / "model")
+    chance = graphadv.load(tmp_path / "model").model(data.x, data.edge_index).softmax(1)[:, 1]
+    assert chance[data.val_mask].mean().item() == pytest.approx(data.y[data.val_mask].float().mean().item(), abs=0.01)
+    assert (chance[data.y == 1] > 0.5).float().mean() > 0.6
