@@ -6,12 +6,11 @@ from typing import Any
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from graphadv_kernels.runtime.vectors import Vector, padded
+from graphadv_kernels.runtime.vectors import Vector, padded, shuffled
 
 
 def _pick(builder: Any, value: Any, lanes: Iterable[int]) -> Any:
-    order = list(lanes)
-    return builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order))
+    return shuffled(builder, value, value, list(lanes))
 
 
 @intrinsic(prefer_literal=True)

@@ -19,6 +19,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 BLOCK = 32  # elements at a time, in kernels that are not compiled for each width
 _ROUNDER = 1.5 * 2**23  # adding this to an fp32 number rounds it to an integer
+_REGISTER = 16  # lanes; a vector that fits takes one masked load
 _I32 = ir.IntType(32)
 
 
@@ -94,6 +95,27 @@ def _address(builder: Any, args: Any, shift: int, stored: Any) -> Any:
     return builder.bitcast(builder.gep(args[0], [offset]), stored.as_pointer())
 
 
+def _read_exactly(builder: Any, args: Any, kind: Vector, element: Any) -> Any:
+    """A row with padding, by two plain loads that may overlap. Several masked ones can cost twice as much."""
+    size = kind.width * kind.heads
+    first = 1 << (size.bit_length() - 1)
+    second = padded(size - first)
+    parts = [
+        builder.load(_address(builder, args, start, ir.VectorType(element, count)), align=1)
+        for start, count in ((0, first), (size - second, second))
+    ]
+    tail = shuffled(builder, parts[1], parts[1], [lane % second for lane in range(first)])
+    row = shuffled(builder, parts[0], tail, [*range(first), *range(2 * first + second - size, first + second)])
+    places = [divmod(lane, kind.span) for lane in range(kind.lanes)]
+    order = [head * kind.width + at if head < kind.heads and at < kind.width else size for head, at in places]
+    return shuffled(builder, row, ir.Constant(row.type, None), order)
+
+
+def shuffled(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    """The given lanes of two vectors that are laid end to end."""
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
+
+
 def _load(context: Any, builder: Any, signature: Any, args: Any, count: Any = None) -> Any:
     dtype, kind = signature.args[0].dtype, signature.return_type
     stored = ir.VectorType(context.get_value_type(dtype), kind.lanes)
@@ -105,7 +127,10 @@ def _load(context: Any, builder: Any, signature: Any, args: Any, count: Any = No
         name = f"llvm.masked.load.{_suffix(stored)}.p0"
         builder.store(_call(builder, name, stored, operands), result)
 
-    _access(context, builder, kind, count, read)
+    if count is None and kind.lanes > max(kind.width * kind.heads, _REGISTER):
+        builder.store(_read_exactly(builder, args, kind, stored.element), result)
+    else:
+        _access(context, builder, kind, count, read)
     if dtype != types.uint16:
         return builder.load(result)
     bits = builder.zext(builder.load(result), ir.VectorType(_I32, kind.lanes))
