@@ -62,17 +62,16 @@ def merge_repeats(graph: Graph) -> tuple[Graph, Merge]:
     ptr, source, order = group(outgoing.col, outgoing.row_of_slot(), nodes, False)
     if outgoing.eid is not None:
         order = _take(outgoing.eid, order, backend)
-    target, runs = CSR(ptr, source, None, None).row_of_slot(), None
 
-    repeats = (source[1:] == source[:-1]) & (target[1:] == target[:-1])
-    if repeats.any():
-        first = torch.cat([repeats.new_ones(1), ~repeats]).nonzero()[:, 0].int()
-        runs = scheduled(torch.cat([first, first.new_tensor([len(order)])]), order, order, backend, longest)
-        source, target = _take(source, first, backend), _take(target, first, backend)
-        ptr = torch.searchsorted(first, ptr, out_int32=True)
+    starts, runs = source.new_ones(len(source) + 1, dtype=torch.bool), None  # of runs of one pair, and the end
+    torch.ne(source[1:], source[:-1], out=starts[1:-1])
+    if not starts.index_fill_(0, ptr.long(), True).all():
+        first = starts.nonzero()[:, 0].int()
+        runs = scheduled(first, order, order, backend, longest)
+        source, ptr = _take(source, first[:-1], backend), torch.searchsorted(first, ptr, out_int32=True)
 
     incoming = scheduled(ptr, source, None, backend, longest)
-    out_ptr, out_col, mirror = group(source, target, nodes, False)
+    out_ptr, out_col, mirror = group(source, incoming.row_of_slot(), nodes, False)
     if torch.equal(ptr, out_ptr) and torch.equal(source, out_col):
         outgoing = incoming._replace(eid=mirror)
     else:
