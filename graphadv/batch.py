@@ -22,7 +22,7 @@ class CleanEdges(NamedTuple):
     base: CoalescedGraph
     merge: Merge | None  # from the caller's edges; None once nothing needs that
     unweighted: bool  # whether the caller's weights are all 1
-    eps: Any  # a number, or one for each of the caller's edges
+    eps: Any  # a number, or on the host one for each of the caller's edges
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class GraphBatch:
         unweighted = weight is None or bool((weight == 1).all())
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
         base, merge = coalesce(graph, weight.detach().to(sum_dtype(dtype)))
-        coalesced = CleanEdges(base, merge, unweighted, eps)
+        coalesced = CleanEdges(base, merge, unweighted, eps.cpu() if isinstance(eps, Tensor) else eps)
         return replace(self, adjacency=Adjacency(base.graph, base.weight), coalesced=coalesced)
 
     def view(self) -> "View":

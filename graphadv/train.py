@@ -133,9 +133,9 @@ class Trainer:
         """Keep the epoch that validates best. Clean accuracy peaks before robustness, so early ones need a lead."""
         if not losses:
             raise ValueError(f"loader gave no batch in epoch {epoch}; it must be iterable again and again")
-        record = {"epoch": epoch, "loss": float(torch.stack(losses).mean())}
+        self.ranks.broadcast(self.model)  # each has had batch statistics of its own
         with self.loader.autocast():
-            record |= self.ranks.first(partial(self.scorer.validate, self.average.model))
+            record = {"epoch": epoch} | self.scorer.validate(self.average.model, torch.stack(losses).mean())
         if not math.isfinite(loss := record["loss"] + record.get("valid_loss", 0)):
             untrained = epoch == 0 and not math.isfinite(record["loss"])
             advice = "check the model" if untrained else f"lower lr={self.settings.lr}"

@@ -50,12 +50,9 @@ RUNS = {name: (DATA, {"model": name}) for name in MODELS} | {
 
 # Every wait that is left in a step. Any other fails.
 STILL_WAIT = {
-    "weights": ["graphadv.adversary.edges.edge_eps"],
     "features too": ["graphadv.adversary.features.__init__"],
     "flag": ["graphadv.adversary.features.__init__"],
-    "contrastive": ["graphadv.objectives.contrastive.distance"],
 }
-traced_inputs = pytest.mark.xfail(strict=True, raises=RuntimeError, reason="a traced model does not move its inputs")
 
 
 def train(data, **settings):
@@ -86,7 +83,10 @@ def test_training(name, monkeypatch):
     def stepped(trainer, *arguments):
         if trainer.history:  # the first epoch may fill caches
             waits.update(gpu.waits)
-        return validate(trainer, *arguments)
+        gpu.waits.clear()
+        record = validate(trainer, *arguments)
+        assert len(trainer.history) == 1 or gpu.waits.total() == 1, gpu.waits
+        return record
 
     monkeypatch.setattr(Trainer, "epoch", started)
     monkeypatch.setattr(Trainer, "_validate", stepped)
@@ -120,7 +120,7 @@ def test_checkpoints_and_results(tmp_path):
     torch.testing.assert_close(*outputs)
 
 
-@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/api.md", marks=traced_inputs)])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_snippets(page, tmp_path, monkeypatch):
     def trace(model, inputs):
         """`torch.jit.trace` cannot run under a dispatch mode. A dual level leads down the same path."""

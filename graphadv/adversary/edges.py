@@ -12,7 +12,7 @@ from graphadv.settings import AdversarySettings
 from graphadv_kernels import Adjacency
 from graphadv_kernels.candidates import merge_values, with_candidates
 from graphadv_kernels.graph.coalesce import CoalescedGraph
-from graphadv_kernels.runtime.memory import empty
+from graphadv_kernels.runtime.memory import empty, moved
 from graphadv_kernels.step import graph_step_
 
 START = 0.1  # the random start, as a fraction of ε
@@ -38,7 +38,7 @@ def edge_eps(view: View, base: CoalescedGraph, eps: float | Tensor, settings: Ad
     """ε for the coalesced edges. The two directions of an undirected edge get the smaller of theirs."""
     graph, weight, symmetric = base
     if isinstance(eps, Tensor):
-        eps = view.on_edges(eps.to(graph.device))
+        eps = view.on_edges(moved(eps, graph.device))
         eps = torch.minimum(eps, eps[graph.outgoing.eid]) if symmetric else eps
     if settings.bounds == "degree" and graph.num_edges:
         # A node with few edges has no others to fall back on. The mean of ε stays as it was.

@@ -40,7 +40,7 @@ class Loader:
         raise NotImplementedError
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
-        """Exact outputs for these rows of the data set. Only the `final` ones may see test nodes."""
+        """Exact outputs for these rows of the data set, on every rank. Only the `final` ones may see test nodes."""
         raise NotImplementedError
 
     def whole(self, ids: Tensor) -> tuple[GraphBatch, Tensor]:

@@ -36,8 +36,12 @@ class GraphBatches(Loader):
             yield Step(self.pack(ids).deliver(self), torch.arange(len(ids), device=self.device), ids, weight)
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
-        parts = ids.split(4 * (self.settings.batch_size or len(ids)))
-        return torch.cat([model.predict(self.pack(part).deliver(self)).output for part in parts])
+        def own() -> tuple[Tensor, ...]:
+            shard = ids.tensor_split(self.ranks.size)[self.ranks.rank]
+            parts = shard.split(4 * (self.settings.batch_size or len(ids))) if len(shard) else ()
+            return tuple(model.predict(self.pack(part).deliver(self)).output for part in parts)
+
+        return torch.cat([out for outputs in self.ranks.each(own) for out in outputs]).to(self.device)
 
     def pack(self, ids: Tensor) -> Packed:
         whole, ids = self.edges, ids.cpu()

@@ -1,6 +1,5 @@
 """Mini-batches are cut on the host from edges that were sorted once, so no step waits for a device's sizes."""
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from torch import Tensor
 from graphadv.batch import CleanEdges, GraphBatch, Hops
 from graphadv.edges import both_ways
 from graphadv.loaders.base import Loader, pick
+from graphadv.training.memory import cores
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
@@ -73,7 +73,7 @@ class Packed(NamedTuple):
         (base, merge, unweighted, eps), edges = self.coalesced, self.edges
         device, backend, hops = loader.device, loader.model.backend, self.hops
         assert merge is not None
-        base, eps = base.to(device, backend), moved(eps, device) if isinstance(eps, Tensor) else eps
+        base = base.to(device, backend)
         given = base[:2] if edges.coalesced else (edges.graph.to(device, backend), moved(edges.weight, device))
         x, attr, batch = (moved(t, device) for t in (self.x, edges.attr, self.batch))
         graph = loader.model.graph(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
@@ -89,8 +89,7 @@ def prefetched(loader: Loader, pack: Callable[[int], Packed], count: int) -> Ite
 
     `pack` must not draw from torch's global generator.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if loader.device.type == "cpu" and torch.get_num_threads() >= cores:
+    if loader.device.type == "cpu" and torch.get_num_threads() >= cores():
         yield from (pack(step).deliver(loader) for step in range(count))
         return
     with ThreadPoolExecutor(1, "graphadv loader") as pool:

@@ -26,7 +26,8 @@ class HostEvaluated(Loader):
     """The graph and its features stay where they are, which may be a memory map.
 
     Evaluation is a pass over the whole graph without gradients, so it is exact and holds one
-    layer at a time. It runs on the CPU if it does not fit on the device.
+    layer at a time. It runs on the CPU if it does not fit on the device. Under torchrun it runs
+    on the first rank: a shard of the nodes would still need most of the graph.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -46,9 +47,12 @@ class HostEvaluated(Loader):
         return self._on_host(self.model, final=False)[1], ids
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
-        model, graph = self._on_host(model, final)
-        with torch.autocast(self.host.type, enabled=False):  # a cast would copy all the features
-            return pick(model.predict(graph).output, ids).to(self.device)
+        def whole() -> Tensor:
+            there, graph = self._on_host(model, final)
+            with torch.autocast(self.host.type, enabled=False):  # a cast would copy all the features
+                return pick(there.predict(graph).output, ids)
+
+        return self.ranks.first(whole).to(self.device)
 
     def _on_host(self, model: Model, final: bool) -> tuple[Model, GraphBatch]:
         whole = final or not self.settings.inductive

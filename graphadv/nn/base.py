@@ -64,19 +64,22 @@ class Model(nn.Module):
         if self.edge_mask is not None and self.edge_mask.explain:
             edge_weight = self.edge_mask(edge_weight, edge_index)
         given: list[Any] = [x, edge_index, edge_weight, edge_attr, batch]
-        if needs_reference(*given) or is_traced(*given):  # there are no values to check
-            return self.output(self.run(self.graph(x, edge_index, edge_weight, edge_attr, batch).view()))
+        traced = needs_reference(*given) or is_traced(*given)  # then there are no values to check
         device = next(self.parameters(), edge_index).device
-        given = [t if isinstance(t, Tensor) else tensor(t) for t in given]
+        given = [t if isinstance(t, Tensor) or t is None else tensor(t) for t in given]
         home = next((t.device for t in given if isinstance(t, Tensor)), device)
-        x, edge_index, weight, attr, batch = (t.to(device) if isinstance(t, Tensor) else t for t in given)
+        x, edge_index, weight, attr, batch = (
+            t.to(device) if isinstance(t, Tensor) and t.device != device else t for t in given
+        )
         if weight is None and self.attr_is_weight and (weight := as_weights(attr)) is not None:
             attr = None
         if isinstance(edge_index, Tensor) and edge_index.layout != torch.strided:
             edge_index, weight = sparse_edges(edge_index)
         weight = plain_weights(weight)
-        check_inputs(x, weight, attr)
-        return self.output(self.run(self.graph(x, edge_index, weight, attr, batch).view())).to(home)
+        if not traced:
+            check_inputs(x, weight, attr)
+        out = self.output(self.run(self.graph(x, edge_index, weight, attr, batch).view()))
+        return out if home == device else out.to(home)
 
     def graph(
         self, x: Any, edge_index: Any, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None,

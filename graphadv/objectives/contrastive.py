@@ -16,6 +16,7 @@ from graphadv.torch_private import statistics_kept
 from graphadv.training.scoring import Scorer
 from graphadv_kernels.dense import dense
 from graphadv_kernels.runtime.backends import widened
+from graphadv_kernels.runtime.memory import moved
 
 _NEGATIVES, _CHUNK, _TEMPERATURE = 1024, 512, 0.5
 _PROBE_DECAY = (1e-1, 1e-2, 1e-3, 1e-4)  # the probe's penalty is chosen among these on validation
@@ -32,7 +33,7 @@ class Contrastive(Consistency):
     def distance(self, clean: Tensor, view: View) -> Loss:
         drawn = torch.randperm(len(clean), generator=torch.Generator().manual_seed(self.key))[:_NEGATIVES]
         return partial(
-            info_nce, F.normalize(widened(clean), dim=1), drawn.to(clean.device), view.adjacency.graph.backend
+            info_nce, F.normalize(widened(clean), dim=1), moved(drawn, clean.device), view.adjacency.graph.backend
         )
 
     def finish(self, scorer: Scorer) -> None:

@@ -81,7 +81,7 @@ def choose_batch_size(dataset: Dataset, settings: Settings, ranks: Ranks) -> Any
     if dataset.graph_level:
         many = len(dataset.split["train"]) >= _MANY_GRAPHS * ranks.size
         return _GRAPHS_IN_A_BATCH * (1 + many) * ranks.size if given == "auto" else given
-    size, free = Size.of(dataset, settings), ranks.least(available_bytes(settings.device))
+    size, free = Size.of(dataset, settings), ranks.available_bytes(settings.device)
     if settings.loader is not None:
         return None
     whole = training_bytes(size, settings)
@@ -95,7 +95,7 @@ def choose_batch_size(dataset: Dataset, settings: Settings, ranks: Ranks) -> Any
 
     if isinstance(settings.eps, Tensor):
         raise ValueError("eps for each edge needs full batch; for mini-batches use bounds='degree'")
-    resident, host = evaluation_bytes(size, settings), ranks.least(available_bytes("cpu"))
+    resident, host = evaluation_bytes(size, settings), ranks.available_bytes("cpu")
     for seeds in _NODES_IN_A_BATCH if given == "auto" else [-(-given // ranks.size)]:
         step = training_bytes(block_size(size, settings, seeds), settings)
         if resident < host and step + resident * (settings.device.type == "cpu") < free:

@@ -2,39 +2,57 @@
 
 import atexit
 import os
+import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from graphadv.training.memory import available_bytes, cores
+
+_PATIENCE = timedelta(days=1)  # while the first rank reads a checkpoint or evaluates a large graph
+
 
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     size: int = 1
+    on_host: int = 1  # how many share this machine's memory and cores
+    group: Any = None  # Gloo, for all but gradients: it waits long, and holds nothing on a GPU
+
+    def each(self, compute: Callable[[], Any]) -> list[Any]:
+        """Every rank's value, on the CPU. A refusal on one is raised on all."""
+        if self.size == 1:
+            return [compute()]
+        try:
+            value = _on_cpu(compute())
+        except (ValueError, OSError) as error:
+            value = error
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self.group)
+        for error in (value for value in values if isinstance(value, Exception)):
+            raise error
+        return values
 
     def first(self, compute: Callable[[], Any]) -> Any:
-        """Compute on the first rank alone, and give every rank the value or the refusal."""
+        """Compute on the first rank alone, with the cores of those that wait, and give every rank the value."""
         if self.size == 1:
             return compute()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(threads, cores()) if self.rank == 0 else threads)
         try:
-            box = [compute() if self.rank == 0 else None]
-        except (ValueError, OSError) as error:
-            box = [error]
-        dist.broadcast_object_list(box)
-        if isinstance(box[0], Exception):
-            raise box[0]
-        return box[0]
+            return self.each(compute if self.rank == 0 else lambda: None)[0]
+        finally:
+            torch.set_num_threads(threads)
 
-    def least(self, value: int) -> int:
-        """The smallest of the ranks' values, so that all of them decide alike."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return min(values)
+    def available_bytes(self, device: Any) -> int:
+        """What every rank can count on, so that all of them decide alike."""
+        return min(self.each(lambda: available_bytes(device, self.on_host)))
 
     def broadcast(self, model: nn.Module) -> None:
         """Give every rank the first one's parameters and buffers."""
@@ -68,6 +86,18 @@ def join(device: torch.device) -> Ranks:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    if dist.is_available() and dist.is_initialized():
-        return Ranks(dist.get_rank(), dist.get_world_size())
-    return Ranks()
+    if not (dist.is_available() and dist.is_initialized()):
+        return Ranks()
+    world = Ranks(dist.get_rank(), dist.get_world_size(), group=_side_group(dist.group.WORLD))
+    return replace(world, on_host=world.each(platform.node).count(platform.node()))
+
+
+@cache
+def _side_group(world: Any) -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_on_cpu, value))
+    return value.cpu() if isinstance(value, Tensor) else value

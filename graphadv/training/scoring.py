@@ -37,12 +37,17 @@ class Scorer:
         y = pick(self._targets, step.ids)
         return lambda out: task.loss(widened(out.index_select(0, step.rows)), y)
 
-    def validate(self, model: Model) -> dict[str, float]:
+    def validate(self, model: Model, loss: Tensor) -> dict[str, float]:
+        """An epoch's figures, with its training `loss`. They come to the host in one copy, the epoch's only wait."""
         ids = self.loader.labelled["valid"]
         if not self.supervised or self.task is None or not len(ids):
-            return {}
+            return {"loss": float(loss)}
         out = widened(self.loader.outputs(model, ids, final=False))
-        return {"valid": self.score(out, "valid"), "valid_loss": float(self.task.loss(out, self.targets("valid")))}
+        with torch.no_grad():
+            parts = loss[None], self.task.loss(out, self.targets("valid"))[None], self.model.output(out).flatten()
+        joined = torch.cat(parts).cpu()
+        score = self.task.score(joined[2:].view(out.shape), pick(self.loader.dataset.y, ids).cpu())
+        return {"loss": float(joined[0]), "valid": score, "valid_loss": float(joined[1])}
 
     def merit(self, record: dict[str, float], early: bool = False) -> list[float]:
         """Higher is better: the metric, then the loss. Without validation, the later epoch.

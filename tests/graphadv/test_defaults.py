@@ -92,7 +92,7 @@ def test_the_prior_is_a_linear_discriminant_on_the_sizes(batch_size):
 def test_an_early_epoch_is_kept_only_if_it_is_far_better(monkeypatch):
     def kept(early, late):
         scores = iter([0.1, early, 0.1, late, late, late])
-        validate = lambda *_: {"valid": next(scores), "valid_loss": 1.0}  # noqa: E731
+        validate = lambda *_: {"loss": 1.0, "valid": next(scores), "valid_loss": 1.0}  # noqa: E731
         monkeypatch.setattr("graphadv.training.scoring.Scorer.validate", validate)
         return train(data, warmup=2).best_epoch
 
@@ -124,7 +124,9 @@ def test_a_model_that_learns_slowly_does_not_collapse_when_the_adversary_starts(
 @pytest.mark.parametrize(("ramp", "expected", "kept"), [(True, [1 / 9, 4 / 9], 8), (False, [1, 1], 5)])
 def test_the_kept_epoch_comes_after_a_third_at_the_whole_of_lam(ramp, expected, kept, monkeypatch):
     seen = []
-    monkeypatch.setattr("graphadv.training.scoring.Scorer.validate", lambda *_: {"valid": 0.5, "valid_loss": 1.0})
+    monkeypatch.setattr(
+        "graphadv.training.scoring.Scorer.validate", lambda *_: {"loss": 1.0, "valid": 0.5, "valid_loss": 1.0}
+    )
     gradients = Trainer.gradients
     monkeypatch.setattr(Trainer, "gradients", lambda *given: (seen.append(given[-1]), gradients(*given))[1])
     assert train(DATA, epochs=11, warmup=2, ramp=ramp, lam=1).best_epoch == kept

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from graphadv.batch import View
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
 from graphadv.train import prepare
+from graphadv.training import memory
 from graphadv_kernels import Adjacency
 from tests.helpers import assert_close, changed, train
 
@@ -122,7 +124,7 @@ def test_memory_decides_between_full_batch_mini_batches_and_refusal(monkeypatch)
     data = planted_graph(40_000, degree=4, features=7)
 
     def batch_size(mebibytes, **settings):
-        monkeypatch.setattr("graphadv.training.footprint.available_bytes", lambda device: mebibytes << 20)
+        monkeypatch.setattr("graphadv.training.ranks.available_bytes", lambda *_: mebibytes << 20)
         return prepare(
             data, None, Settings(model="gcn", hidden=2048, layers=3, precision="full", device="cpu", **settings)
         ).settings.batch_size
@@ -134,3 +136,17 @@ def test_memory_decides_between_full_batch_mini_batches_and_refusal(monkeypatch)
         batch_size(1800, batch_size=None)
     with pytest.raises(ValueError, match=r"does not fit.*0\.29 GiB"):
         batch_size(300)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/slurm/job/task", "slurm/job/memory.max"), ("4:memory:/a/b", "memory/a/memory.limit_in_bytes")],
+)
+def test_the_limit_of_an_enclosing_cgroup_is_shared_by_the_ranks(line, file, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(f"{8 << 20}\n")
+    (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=1 << 20, vms=0))
+    assert [memory.available_bytes("cpu", processes) >> 20 for processes in (1, 4)] == [7, 1]
