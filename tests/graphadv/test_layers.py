@@ -22,6 +22,7 @@ from graphadv.swap.base import NotAccelerated
 from graphadv_kernels import Adjacency, Graph
 from graphadv_kernels.graph.coalesce import merge_repeats
 from tests.helpers import ROOT, assert_all_close, assert_close, random_edges
+from tests.pretend_gpu import PretendGPU
 
 N, WIDTH = 14, 8
 # In no order, with two loops. The last node has no edges, and the one before it only sends.
@@ -179,6 +180,25 @@ def test_nothing_as_large_as_the_messages_is_kept(name):
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.numel()), lambda _: None):
         call(layer, given)
     assert max(sizes) < 3000 * 8
+
+
+# Their own `forward` masks or rebuilds the edges, as stock.
+WAIT = ("ChebConv", "ClusterGCNConv", "HGTConv", "HypergraphConv", "MFConv")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
+@pytest.mark.parametrize("name", [name for name in ON_KERNELS if name not in WAIT])
+@pytest.mark.filterwarnings("error::graphadv.swap.base.NotAccelerated")
+def test_a_gpu_is_not_waited_for_once_the_graph_is_known(name):
+    pytest.importorskip("triton")
+    make, call = ON_KERNELS[name]
+    with PretendGPU() as gpu:
+        layer, given = graphadv.accelerate(make(WIDTH).cuda()), Inputs.drawn(EDGES.cuda(), N, WIDTH)
+        given.x.requires_grad_("cached" not in name)
+        for _ in range(2):
+            gpu.waits.clear()
+            call(layer, given).sum().backward()
+        assert not gpu.waits
 
 
 CANDIDATES = torch.tensor([[N - 1, 1, 2, N - 2], [4, N - 1, N - 2, 7]])
