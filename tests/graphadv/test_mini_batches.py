@@ -27,7 +27,7 @@ def test_a_block_with_every_neighbour_gives_the_exact_output(model):
     assert_close(run.model.predict(batch.graph).output[batch.rows], exact, torch.float32)
 
 
-@pytest.mark.parametrize("model", ["gcn", "sage", "gin", "gat", "mlp"])
+@pytest.mark.parametrize("model", ["gcn", "sage", "gin", "gat", "mlp", "residual"])
 @pytest.mark.parametrize("attack", ["sign", "gumbel"])
 def test_trimming_changes_neither_the_seeds_outputs_nor_any_gradient(model, attack):
     run = prepare(DATA, None, Settings(model=model, hidden=7, layers=3, batch_size=5, fanout=3, device="cpu"))
