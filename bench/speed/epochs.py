@@ -24,14 +24,15 @@ from graphadv.train import Trainer, prepare
 
 
 def recipe() -> dict[str, Any]:
-    """A 3 × 256 GCN with K = 3, and no candidates."""
-    return {"model": "gcn", "hidden": 7 if tiny() else 256, "layers": 3, "steps": 3, "eps": 0.5, "candidates": 0}
+    """A 3 × 256 GCN with K = 3 and no candidates, on the features as they are."""
+    model = {"model": "gcn", "hidden": 7 if tiny() else 256, "layers": 3, "standardise": False}
+    return model | {"steps": 3, "eps": 0.5, "candidates": 0}
 
 
 def started(data: Any, split: Any = None, **settings: Any) -> Trainer:
-    return prepare(
-        data, split, Settings.of({"warmup": 0, "ramp": False, "epochs": 10**6, "progress": False} | settings)
-    )
+    """A run whose epochs are all alike, however many are taken. It is set up as too short for trials of models."""
+    alike = {"warmup": 0, "ramp": False, "schedule": "constant", "epochs": 1, "progress": False}
+    return prepare(data, split, Settings.of(alike | settings))
 
 
 def epochs_of(run: Trainer) -> Job:

@@ -42,7 +42,7 @@ def sampled_epoch(device: str) -> list[Row]:
     for name, settings in cases.items():
         run = started(data, model="sage", **shape, **settings, device=device)
         run.gradients(next(run.loader.steps(torch.Generator())), run.settings.lam)  # these two compile
-        run.scorer.validate(run.model)
+        run.loader.outputs(run.model, run.loader.labelled["valid"], final=False)
         times[f"ours, {name}"] = seconds(epochs_of(run))
     tensors = {name: data[name] for name in ("x", "edge_index", "y", "train_mask")}
     theirs = peers("sampled_epoch", graph=tensors, **shape)

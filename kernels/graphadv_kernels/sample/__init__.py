@@ -101,9 +101,10 @@ def first_targets(graph: Graph, targets: int) -> Graph:
 def _from_incoming(
     ptr: Tensor, source: Tensor, target: Tensor, missing_loops: Tensor, backend: str, max_degree: int | None
 ) -> Graph:
-    outgoing = bodies("graph", backend).group(source, target, len(ptr) - 1, False)
-    sides = (scheduled(*side, backend, max_degree) for side in ((ptr, source, None), outgoing))
-    return Graph.from_sorted(*sides, missing_loops, backend, max_degree)  # type: ignore[arg-type,call-arg]
+    out_ptr, out_col, eid = bodies("graph", backend).group(source, target, len(ptr) - 1, False)
+    incoming = scheduled(ptr, source, None, backend, max_degree)
+    outgoing = scheduled(out_ptr, out_col, eid, backend, max_degree)
+    return Graph.from_sorted(incoming, outgoing, missing_loops, backend, max_degree)
 
 
 def _offsets(counts: Tensor) -> Tensor:
