@@ -1,4 +1,4 @@
-"""The library where `torch.cuda.is_available()`: no device mix anywhere, and no unlisted wait inside a step."""
+"""The library where `torch.cuda.is_available()`: no device mix anywhere, and no wait inside a step."""
 
 import re
 from collections import Counter
@@ -48,12 +48,6 @@ RUNS = {name: (DATA, {"model": name}) for name in MODELS} | {
     "own GAT": (DATA, {"model": GAT(16, 16, 2, 4, heads=2)}),
 }
 
-# Every wait that is left in a step. Any other fails.
-STILL_WAIT = {
-    "features too": ["graphadv.adversary.features.__init__"],
-    "flag": ["graphadv.adversary.features.__init__"],
-}
-
 
 def train(data, **settings):
     return graphadv.train_fast(data, **({"epochs": 2, "warmup": 0, "progress": False} | settings))
@@ -92,7 +86,7 @@ def test_training(name, monkeypatch):
     monkeypatch.setattr(Trainer, "_validate", stepped)
     with PretendGPU() as gpu:
         assert all(parameter.is_cuda for parameter in train(data, **settings).model.parameters())
-    assert {place for place, _ in waits} <= set(STILL_WAIT.get(name, []))
+    assert not waits
 
 
 @pytest.mark.parametrize("attack", ATTACKS)

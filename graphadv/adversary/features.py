@@ -34,7 +34,7 @@ class FeatureShift:
             eps, self.units = _RELATIVE_EPS, scale.reciprocal().nan_to_num(posinf=0)
         elif eps is None:
             norm = torch.linalg.vector_norm(values, dtype=sum_dtype(x.dtype))
-            eps = _RELATIVE_EPS * float(norm) / max(math.prod(x.shape), 1) ** 0.5
+            eps, self.units = _RELATIVE_EPS, norm / max(math.prod(x.shape), 1) ** 0.5
         self.step: float
         self.eps: float
         self.step, self.eps = (

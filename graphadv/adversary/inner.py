@@ -33,15 +33,23 @@ def maximise(model: Model, view: View, loss: Loss, settings: AdversarySettings, 
         parts = _start(model, view, settings, key)
         for _ in range(settings.inner_steps):
             leaves = [leaf.requires_grad_() for each in parts for leaf in each.leaves()]
-            value = loss(model.run(perturbed(view, parts)))
+            value = loss(out := model.run(perturbed(view, parts)))
             if not value.requires_grad:  # an MLP, which no edge can change
                 break
+            if _in_fp16(out):  # a mean over many rows has gradients that fp16 rounds to zero
+                value = value * len(out)
             grads = iter(torch.autograd.grad(value, leaves, allow_unused=True))
             for each in parts:
                 each.ascend([next(grads) for _ in each.leaves()])
     for leaf in (leaf for each in parts for leaf in each.leaves()):
         leaf.requires_grad_(False)
     return parts
+
+
+def _in_fp16(out: Tensor) -> bool:
+    device = out.device.type
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    return autocast or out.dtype == torch.float16
 
 
 def perturbed(view: View, parts: Sequence[Perturbation]) -> View:

@@ -283,3 +283,15 @@ def test_the_triton_inner_loop_never_waits_for_the_device(model):
     with Watch():
         objective.consistency(objective.attack(graph, None), objective.model.encoded(graph.view())).backward()
     assert seen
+
+
+def test_fp16_autocast_finds_the_same_edges():
+    data, found = planted_graph(20_000, features=7, classes=3), []
+    model = pyg.GCN(7, 7, 2, 3)
+    for half in (False, True):
+        with torch.autocast("cpu", torch.float16, half):
+            objective, graph, _ = graphadv.Adversary(model, candidates=0, cap=False)._prepare(
+                (data.x, data.edge_index), {}
+            )
+            found.append(objective.attack(graph, None).parts[0].weight > graph.adjacency.weight)
+    assert (found[0] != found[1]).float().mean() < 0.02
