@@ -147,7 +147,7 @@ def first_rows(x: Tensor, rows: int | None) -> Tensor:
 
 
 class CachedAdjacency(Adjacency):
-    """The clean graph of a full-batch run. It keeps what is computed from it and the unchanging features."""
+    """A built-in model's clean graph. It keeps what is computed from it and the unchanging features."""
 
     def __init__(self, clean: Adjacency, features: Any) -> None:
         super().__init__(clean.graph, clean.weight)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphadv.batch import CleanEdges, GraphBatch, Hops
+from graphadv.batch import CachedAdjacency, CleanEdges, GraphBatch, Hops
 from graphadv.edges import both_ways
 from graphadv.loaders.base import Loader, pick
 from graphadv.training.memory import cores
@@ -77,9 +77,10 @@ class Packed(NamedTuple):
         given = base[:2] if edges.coalesced else (edges.graph.to(device, backend), moved(edges.weight, device))
         x, attr, batch = (moved(t, device) for t in (self.x, edges.attr, self.batch))
         graph = loader.model.graph(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
+        x, adjacency = loader.narrowed(graph.x), Adjacency(base.graph, base.weight)
         return replace(
-            graph, x=loader.narrowed(graph.x), adjacency=Adjacency(base.graph, base.weight), graphs=self.graphs,
-            coalesced=CleanEdges(base, merge.to(device, backend), unweighted, eps),
+            graph, x=x, adjacency=CachedAdjacency(adjacency, x) if loader.model.built_in else adjacency,
+            coalesced=CleanEdges(base, merge.to(device, backend), unweighted, eps), graphs=self.graphs,
             hops=hops and replace(hops, hop=moved(hops.hop, device)),
         )  # fmt: skip
 

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.dense import dense
-from graphadv_kernels.runtime.memory import moved
+from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
+from graphadv_kernels.runtime.memory import empty, moved
+
+_CACHED_VALUES = 1 << 17  # so many at a time keep the temporaries in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +55,17 @@ class Standardised:
         return self.center.sign() * (self.scale == 0)
 
     def to_dense(self) -> Tensor:
-        return torch.addcmul(self.constants, self.x.to_dense() - self.center, self.scale).to(self.x.dtype)
+        x, constants = self.x.to_dense(), self.constants
+
+        def of(rows: Tensor) -> Tensor:
+            return torch.addcmul(constants, rows - self.center, self.scale)
+
+        if not x.is_cpu or x.requires_grad or needs_reference(x) or is_traced(x):
+            return of(x).to(x.dtype)
+        out, count = empty(x.shape, x), _CACHED_VALUES // x.shape[1] + 1
+        for rows, into in zip(x.split(count), out.split(count), strict=True):
+            into.copy_(of(rows))
+        return out
 
 
 Features = Tensor | SparseFeatures | Standardised
