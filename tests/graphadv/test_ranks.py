@@ -24,7 +24,7 @@ CASES = {
     "nodes": (NODES, EXACT | {"model": "gcn", "lam": 0, "fanout": 200, "batch_size": 7}),
     # Its steps follow the gradient from a start without noise.
     "adversary": (MOLECULES, EXACT | {"attack": Halved, "batch_size": 4, "split": {"train": range(11), "valid": [12]}}),
-    "defaults": (NODES, {"epochs": 4}),
+    "defaults": (NODES, {"epochs": 100, "hidden": 7}),  # long enough for the race
 }
 
 
