@@ -46,6 +46,7 @@ class Model(nn.Module):
     record: Any = None  # what it was trained on: the split, the classes, the task and the metric
     edge_bytes: ClassVar[int] = 0  # that its layers hold for each edge in training
     layer_outputs: ClassVar[float] = 1.5  # tensors of its width that a layer keeps for the backward pass
+    layer_peak: ClassVar[int] = 2  # those that it holds at once without gradients
 
     def __init__(self, undirected: bool = False, backend: str = "auto") -> None:
         super().__init__()

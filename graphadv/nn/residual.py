@@ -18,7 +18,7 @@ from graphadv_kernels.dense import dense
 class Residual(BuiltIn):
     """A linear layer, then `layers` times x + dropout(relu(W · [h, Â · h])) with h = norm(x), then a linear layer."""
 
-    trims = True
+    trims, layer_peak = True, 8
     presets: ClassVar = {
         "nodes": {"layers": 4, "dropout": 0.2, "eps": 0.3, "average": 0.9},
         "nodes, supervised": {"lam": 0.3},

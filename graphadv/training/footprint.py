@@ -59,7 +59,8 @@ def training_bytes(size: Size, settings: Settings) -> float:
 def evaluation_bytes(size: Size, settings: Settings) -> float:
     """A pass over the whole graph without gradients, and the sorted graph that sampling draws from."""
     hidden = max(settings.model_type.shape(settings)[0], size.outputs)
-    return _FIXED + max(46 * size.edges, 36 * size.edges + 4 * size.nodes * (2 * hidden + 2 * size.outputs + 32))
+    values = settings.model_type.layer_peak * hidden + 2 * size.outputs + 32
+    return _FIXED + max(46 * size.edges, 36 * size.edges + 4 * size.nodes * values)
 
 
 def block_size(size: Size, settings: Settings, seeds: int) -> Size:

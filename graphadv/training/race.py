@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Callable, Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -47,13 +48,16 @@ def race(given: Settings, dataset: Dataset, ranks: Ranks, trainer: Callable[[Set
     for when, change, errors in RACE:
         if not set(when.split(", ")) <= found or any(getattr(given, name) not in (None, "auto") for name in change):
             continue
-        wish = replace(best.given if best else given, batch_size=first.batch_size, **change)
+        wish = replace(best.given if best else given, **change)
         try:
-            settings = resolve(wish, dataset, ranks)
-        except ValueError:  # it does not fit in memory, or does not take a setting that was given
+            with warnings.catch_warnings(action="ignore"):  # of mini-batches, which has been said
+                settings = resolve(wish, dataset, ranks)
+            if settings.batch_size != first.batch_size:  # it would need smaller ones
+                continue
+            challenger = trial(wish, settings)
+        except (ValueError, FloatingPointError):  # it does not fit in memory, or not with a setting that was given
             continue
         best = best or trial(given, first)
-        challenger = trial(wish, settings)
         scores, wins = ranks.first(lambda: _compare(best, challenger, dataset, errors))  # noqa: B023
         best = challenger if wins else best
         if given.progress and ranks.rank == 0:

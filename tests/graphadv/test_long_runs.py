@@ -65,7 +65,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(tmp_path):
     train(DATA, checkpoint=path).save(tmp_path / "result")
     good = path.read_bytes()
     for content, data, settings, message in [
-        (good, DATA, {"eps": 0.1}, "eps=0.5, not 0.1"),
+        (good, DATA, {"eps": 0.1}, "eps=0.3, not 0.1"),
         (good, changed(DATA, x=lambda x: x + 1), {}, "other data"),
         (good, changed(DATA, val_mask=DATA.test_mask, test_mask=DATA.val_mask), {}, "other data"),
         (good[:-100], DATA, {}, "damaged"),
