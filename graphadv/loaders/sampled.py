@@ -15,7 +15,7 @@ from graphadv.loaders.base import Loader, Step, pick, ranges
 from graphadv.loaders.full import visible_edges
 from graphadv.loaders.packed import Packed, SortedEdges, prefetched
 from graphadv.nn.base import Model
-from graphadv.training.footprint import evaluation_fits
+from graphadv.training.footprint import evaluation_fits, trims_blocks
 from graphadv_kernels import Adjacency
 from graphadv_kernels.runtime.memory import moved
 from graphadv_kernels.runtime.noise import noise_key
@@ -83,8 +83,7 @@ class Neighbourhoods(HostEvaluated):
         self.sorted = SortedEdges.of(self, dataset.nodes, edge_index, weight, None if self.model.built_in else attr)
         degree = Adjacency(self.sorted.graph, self.sorted.weight).scale("row", True, self.sorted.weight.dtype)
         self.degree = degree.reciprocal().nan_to_num_(posinf=0)
-        # Every pair, or the user's own perturbation, may join a seed to a node that a trimmed layer leaves out.
-        self.trims = self.model.trims and settings.candidates != "all" and not callable(settings.attack)
+        self.trims = trims_blocks(settings)
         others = torch.ones(dataset.nodes, dtype=torch.bool)
         others[self.training_rows] = False
         if settings.inductive:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Size:
     edges: int
     features: int  # values held for each node; for sparse features, their cost in dense ones
     outputs: int
+    rim: float = 0.0  # the fraction of the nodes that no layer gives outputs for
 
     @classmethod
     def of(cls, dataset: Dataset, settings: Settings) -> "Size":
@@ -51,9 +53,12 @@ def training_bytes(size: Size, settings: Settings) -> float:
     sorting = 62 * e + n * size.features * 4
     # Perturbed weights, their gradient, its parts, and with candidates the merged graph.
     on_edges = slots * (12 + (12 if drawn else 0)) + model.edge_bytes * (slots + e)
-    values = model.activations(size, settings, 2 if settings.lam else 1) + 8 * size.features * settings.moves_features
+    passes = 2 if settings.lam else 1
+    values = model.activations(size, settings, passes)
+    on_rim = min(values, 3 * model.shape(settings)[0] * passes)  # the first layer's inputs, and their gradient
+    values += size.rim * (on_rim - values) + 8 * size.features * settings.moves_features
     values += part(OBJECTIVES[settings.objective]).activations * model.shape(settings)[0]
-    return _FIXED + max(sorting, kept + on_edges + n * (values * item + 8 * size.outputs))
+    return _FIXED + max(sorting, kept + on_edges + n * (values * item + 8 * size.outputs * (1 - size.rim)))
 
 
 def evaluation_bytes(size: Size, settings: Settings) -> float:
@@ -63,11 +68,19 @@ def evaluation_bytes(size: Size, settings: Settings) -> float:
     return _FIXED + max(46 * size.edges, 36 * size.edges + 4 * size.nodes * values)
 
 
+def trims_blocks(settings: Settings) -> bool:
+    """Every pair, or the user's own perturbation, may join a seed to a node that a trimmed layer leaves out."""
+    return settings.model_type.trims and settings.candidates != "all" and not callable(settings.attack)
+
+
 def block_size(size: Size, settings: Settings, seeds: int) -> Size:
     fanout = min(settings.fanout, size.edges / max(size.nodes, 1))
-    seeds *= 2 if settings.model_type.trims and settings.lam else 1  # at most as many unlabelled ones join
-    drawn = seeds * sum(fanout**hop for hop in range(1, settings.layers + 1))
-    return replace(size, nodes=int(min(seeds + drawn, size.nodes)), edges=int(min(2 * drawn, size.edges + size.nodes)))
+    trims = trims_blocks(settings)
+    seeds *= 2 if trims and settings.lam else 1  # at most as many unlabelled ones join
+    within = [seeds * count for count in accumulate(fanout**hop for hop in range(settings.layers + 1))]
+    inner, nodes = (min(count, size.nodes) for count in within[-2:])
+    edges = min(2 * (within[-1] - seeds), size.edges + size.nodes)
+    return replace(size, nodes=int(nodes), edges=int(edges), rim=1 - inner / nodes if trims else 0.0)
 
 
 def evaluation_fits(dataset: Dataset, settings: Settings) -> bool:
