@@ -28,6 +28,9 @@ def stand_ins(layer: Any, scope: Scope, named: dict[str, Any], weight: Tensor | 
     """`weight` is an `edge_weight` that the stock layer does not take. If it does, that is among the `named`."""
     named, given = dict(named), named.get("edge_weight") if takes_weight else None
 
+    if weight is not None and weight.dim() != 1:
+        weight = weight.reshape(-1)
+
     def convert(name: str, value: Any) -> Any:
         if (handover := getattr(value, "graphadv_handover", None)) is not None:
             return Ends(_handed(scope, handover, named, name, given if takes_weight else weight, takes_weight, layer))

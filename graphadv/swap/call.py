@@ -14,6 +14,7 @@ from torch_geometric import EdgeIndex
 from graphadv.handover import Handover
 from graphadv.swap.arguments import is_matrix, stand_ins
 from graphadv.swap.base import NotAccelerated, Scope
+from graphadv.swap.graphs import cache_names, uncached
 from graphadv.swap.lazy import Lazy, mapped, real, settle
 from graphadv.swap.messages import Message
 from graphadv.swap.shortcuts import shortcut
@@ -30,6 +31,7 @@ REGULAR = {kind.forward for kind in _REGULAR}
 
 _PLAIN_TYPES = (Tensor, nn.Parameter, EdgeIndex, Graph)
 _FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
+_OWN_EDGES = "it passes its messages along edges of its own"
 
 
 class Call:
@@ -37,12 +39,18 @@ class Call:
         self.layer, self.forward, self.args, self.kwargs = layer, forward, args, dict(kwargs)
         self.names, self.takes_weight = parameters(forward)
         self.weight = None if self.takes_weight else self.kwargs.pop("edge_weight", None)
+        self.positions = [*self.names, *map(str, range(len(args)))][: len(args)]
+        self.named = dict(zip(self.positions, args, strict=True)) | self.kwargs
         self.tensors: list[Any] = []
         self.handovers: list[Handover] = []
         self.outer: Scope | None = None  # that of an accelerated layer which calls this one
         self.foreign: str | None = None  # why its graph is in a form that the kernels do not take
         self.ordinary = True  # whether no argument is a tensor subclass of others, such as a tracer's
         self._survey((*args, *kwargs.values()))
+        if not self.handovers and is_matrix(self.named.get("edge_index", self.named.get("adj_t"))):
+            flagged = any(value is True for value in self.named.values())  # attention would come back as a matrix
+            if flagged or forward not in REGULAR:
+                self.foreign = "its graph is a sparse matrix; a list of edges works"
 
     def _survey(self, items: Any) -> None:
         for item in items:
@@ -54,16 +62,10 @@ class Call:
                     self.outer = item.scope
                 elif type(item) not in _PLAIN_TYPES:
                     self.ordinary = False
-                elif is_matrix(item) and item is not self.tensors[0] and not self._takes_matrix():
-                    self.foreign = "its graph is a sparse matrix; a list of edges works"
             elif type(item) in (tuple, list, dict):
                 self._survey(item.values() if type(item) is dict else item)
             elif type(item).__name__ == "SparseTensor":
                 self.foreign = "its graph is a torch_sparse.SparseTensor; torch's sparse tensors work"
-
-    def _takes_matrix(self) -> bool:
-        """A flag asks for the attention weights, which would have to come back as a matrix."""
-        return self.forward in REGULAR and not any(item is True for item in (*self.args, *self.kwargs.values()))
 
     def run(self) -> Any:
         if not self.tensors:
@@ -82,11 +84,11 @@ class Call:
             except torch.OutOfMemoryError:
                 raise
             except _FAILURES as error:
-                if not kernels and self.weight is not None and not self.handovers:
-                    raise
                 failure = failure or str(error)
         else:
             scope, out = None, self.stock()
+        if self.weight is not None and not self.handovers and not (scope and scope.weights_used):
+            raise ValueError(f"edge_weight cannot reach {type(layer).__name__}: {failure or reason or _OWN_EDGES}")
         if weighted:
             self._mark(scope, failure)
         if failure and not reason and (scope or not weighted):  # only now is it clear that the input was right
@@ -100,10 +102,9 @@ class Call:
 
     def steered(self, scope: Scope) -> Any:
         layer, unchanged = self.layer, is_pygs_own(self.layer.__class__)
-        names = [*self.names, *map(str, range(len(self.args)))][: len(self.args)]
-        named = dict(zip(names, self.args, strict=True)) | self.kwargs
-        named = stand_ins(layer, scope, named, self.weight, self.takes_weight)
-        if scope.kernels and unchanged and (out := shortcut(layer, self.forward, named)) is not None:
+        named = stand_ins(layer, scope, self.named, self.weight, self.takes_weight)
+        usual = scope.kernels and unchanged and named.keys() <= set(self.names)
+        if usual and (out := shortcut(layer, self.forward, named)) is not None:
             return out
         if not unchanged and not scope.static:
             scope.confirmed = layer.graphs.notes(layer).setdefault("confirmed", set())
@@ -112,7 +113,7 @@ class Call:
         state = vars(seen)
         state.update(dict.fromkeys(caches))
         before = dict(state)
-        out = _plain(seen.forward(*[named.pop(name) for name in names], **named))
+        out = _plain(seen.forward(*[named.pop(name) for name in self.positions], **named))
         changed = [name for name in state if before.get(name, before) is not state[name] and name not in caches]
         vars(layer).update({name: _plain(state[name]) for name in changed})
         state.clear()
@@ -121,8 +122,6 @@ class Call:
         return out
 
     def stock(self) -> Any:
-        if self.weight is not None and not self.handovers:
-            raise ValueError(f"edge_weight cannot reach {type(self.layer).__name__} in this call")
         args, kwargs = mapped(lambda a: a.edge_index() if isinstance(a, Graph) else a, (self.args, self.kwargs))
         return uncached(self.layer, self.forward, args, kwargs)
 
@@ -132,7 +131,7 @@ class Call:
             if used or (handover.on_edges is None and handover.adjacency.weight is None):
                 handover.reached.append(self.layer)
             else:
-                handover.missed[self.layer] = failure or "it passes its messages along edges of its own"
+                handover.missed[self.layer] = failure or _OWN_EDGES
 
 
 @functools.cache
@@ -152,19 +151,3 @@ def _plain(value: Any) -> Any:
         return ids_of(real(item))
 
     return mapped(plain, value)
-
-
-def cache_names(layer: Any) -> list[str]:
-    kinds = Tensor, tuple, type(None)
-    return [name for name, value in vars(layer).items() if "cache" in name and isinstance(value, kinds)]
-
-
-def uncached(layer: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """The stock layer, which neither reads nor keeps what `cached=True` would."""
-    names = cache_names(layer) if getattr(layer, "cached", False) else []
-    for name in names:
-        setattr(layer, name, None)
-    out = forward(layer, *args, **kwargs)
-    for name in names:
-        setattr(layer, name, None)
-    return out

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from graphadv.swap.call import Call
 from graphadv.swap.compiled import under_compiler
+from graphadv.swap.graphs import GraphCache
 from graphadv.swap.views import View
 
 DROP_WEIGHTS = (pyg.GraphSAGE, pyg.GIN, pyg.GAT)
@@ -18,6 +19,7 @@ DROP_WEIGHTS = (pyg.GraphSAGE, pyg.GIN, pyg.GAT)
 
 class Accelerated:
     stock_class: Any
+    graphs = GraphCache()  # for a layer that was built from this class, and not taken over
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return blank, (self.stock_class,), *super().__reduce_ex__(2)[2:]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from graphadv.handover import Handover
 from graphadv.swap.base import Scope
-from graphadv.swap.call import REGULAR, Call, uncached
+from graphadv.swap.call import REGULAR, Call
+from graphadv.swap.graphs import uncached
 from graphadv.swap.views import obstacle
 from graphadv.torch_private import traced_by_running
 from graphadv_kernels import Adjacency, Graph
@@ -51,7 +52,9 @@ def under_compiler(layer: Any, forward: Callable[..., Any], args: Any, kwargs: d
     regular = regular and all(type(item) in _TYPES for item in tensors)
     if regular and handovers:
         regular = _is_simple(handovers[0], layer, dict(zip(forward.__code__.co_varnames[1:], args)) | kwargs)  # noqa: B905
-    if special and not handovers if torch.compiler.is_exporting() else regular:
+    if torch.compiler.is_exporting():  # the program must run without the kernels, so only weights need tracing
+        regular = special and not handovers
+    if regular:
         for handover in handovers:
             handover.reached.append(layer)
         return _traced(layer, _packed(args), {name: _packed(value) for name, value in kwargs.items()}, _settings(layer))

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,3 +73,19 @@ class GraphCache:
         if len(self._entries) > self.room:
             self._entries.popitem(last=False)
         return entry[2]
+
+
+def cache_names(layer: Any) -> list[str]:
+    kinds = Tensor, tuple, type(None)
+    return [name for name, value in vars(layer).items() if "cache" in name and isinstance(value, kinds)]
+
+
+def uncached(layer: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The stock layer, which neither reads nor keeps what `cached=True` would."""
+    names = cache_names(layer) if getattr(layer, "cached", False) else []
+    for name in names:
+        setattr(layer, name, None)
+    out = forward(layer, *args, **kwargs)
+    for name in names:
+        setattr(layer, name, None)
+    return out

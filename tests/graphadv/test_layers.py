@@ -182,16 +182,14 @@ def test_nothing_as_large_as_the_messages_is_kept(name):
     assert max(sizes) < 3000 * 8
 
 
-# Their own `forward` masks or rebuilds the edges, as stock.
-WAIT = ("ChebConv", "ClusterGCNConv", "HGTConv", "HypergraphConv", "MFConv")
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
-@pytest.mark.parametrize("name", [name for name in ON_KERNELS if name not in WAIT])
+@pytest.mark.parametrize(
+    "name", ["GCNConv", "GATv2Conv", "SAGEConv max", "SGConv cached", "RGCNConv", "LEConv", "Tutorial"]
+)
 @pytest.mark.filterwarnings("error::graphadv.swap.base.NotAccelerated")
 def test_a_gpu_is_not_waited_for_once_the_graph_is_known(name):
     pytest.importorskip("triton")
-    make, call = ON_KERNELS[name]
+    make, call = FUSED[name]
     with PretendGPU() as gpu:
         layer, given = graphadv.accelerate(make(WIDTH).cuda()), Inputs.drawn(EDGES.cuda(), N, WIDTH)
         given.x.requires_grad_("cached" not in name)

@@ -296,3 +296,14 @@ def test_what_is_left_alone_is_reported():
         model["a"](x, EDGES)
     with warnings.catch_warnings(action="error"):
         model["a"](x, EDGES), model["b"](x, EDGES)
+
+
+def test_wrong_arguments_are_refused():
+    x, layer = torch.randn(N, 7), graphadv.accelerate(pyg.SAGEConv(7, 3))
+    with pytest.raises(TypeError, match="edge_attr"):
+        layer(x, EDGES, edge_attr=x)
+    with pytest.raises(ValueError, match="edge_weight has 3 rows"):
+        layer(x, EDGES, edge_weight=torch.ones(3))
+    with pytest.raises(ValueError, match="backend must be"):
+        graphadv.accelerate(pyg.SAGEConv(7, 3), "fast")(x, EDGES)
+    assert type(layer)(7, 3)(x, EDGES).shape == (N, 3)
