@@ -34,6 +34,8 @@ ATTACKS = {  # of `evaluate`
     "dice": "attacks.blind:dice",
     "prbcd": "attacks.gradient:prbcd",
     "grbcd": "attacks.gradient:grbcd",
+    "search": "attacks.search:search",
+    "inject": "attacks.inject:inject",
     "lure": "attacks.lure:lure",
     "features": "attacks.features:features",
 }

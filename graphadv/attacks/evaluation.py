@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from graphadv.attacks.changes import attacked, supplied
+from graphadv.attacks.inject import cannot_inject
 from graphadv.attacks.report import Robustness, Row, shown
 from graphadv.attacks.scored import scored_nodes, seen_in_training
 from graphadv.attacks.scores import constant, described
@@ -123,7 +124,7 @@ def evaluate(
 
 
 def _suitable(victim: Victim) -> list[str]:
-    return ["random", *["dice", "prbcd", "lure"] * victim.has_classes]
+    return ["random", *["dice"] * victim.has_classes, "search", *["inject"] * (cannot_inject(victim) is None)]
 
 
 def _check(

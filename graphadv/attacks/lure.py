@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from graphadv.attacks.harm import margins
+from graphadv.attacks.moves import Groups
 from graphadv.attacks.victim import Victim
 
 _ROUNDS, _TRIALS = 25, 4
-_SURE = 4  # a lure's rank in its class is a uniform fraction to this power
 _PROBED = 8  # nodes for each flip of a round, at least
 
 
@@ -24,7 +25,7 @@ def lure(victim: Victim, budget: int) -> Tensor:
         if not (count := math.ceil(budget * (1 - (1 - done / _ROUNDS) ** 2)) - len(flips)):
             continue
         out = victim.logits(pairs.added(flips))
-        margin, lures = _margins(out[scored], y), _Lures(out)
+        margin, lures = margins(out[scored], y), Groups.sure_of(out)
         at = (margin >= 0).nonzero()[:, 0]
         at = at[margin[at].argsort()[: max(_PROBED * count, pairs.nodes // 10)]]
         if not len(at):
@@ -33,31 +34,12 @@ def lure(victim: Victim, budget: int) -> Tensor:
         keys, gains = [], []
         for trial in range(_TRIALS):
             second = trial == _TRIALS - 1 and out.shape[1] > 2
-            ends = torch.stack([lures.draw(rivals[:, int(second)]), nodes])
+            ends = torch.stack([lures.draw(rivals[:, int(second)], 1)[:, 0], nodes])
             keys.append(pairs.keys_of(ends))
             new = (ends[0] != ends[1]) & ~pairs.has(keys[-1]) & ~torch.isin(keys[-1], flips)
-            left = _margins(victim.logits(pairs.added(torch.cat([flips, keys[-1][new].unique()])))[nodes], y[at])
+            left = margins(victim.logits(pairs.added(torch.cat([flips, keys[-1][new].unique()])))[nodes], y[at])
             gains.append((1 - left / margin[at]).nan_to_num() * new)
         gain, best = torch.stack(gains).max(0)
         chosen = gain.argsort(descending=True)[: min(count, int((gain > 0).sum()))]
         flips = torch.cat([flips, torch.stack(keys)[best[chosen], chosen].unique()])
     return pairs.ends_of(flips)
-
-
-def _margins(out: Tensor, y: Tensor) -> Tensor:
-    return out.gather(1, y[:, None])[:, 0] - out.scatter(1, y[:, None], -torch.inf).amax(1)
-
-
-class _Lures:
-    """The nodes that the model puts in each class, the surest first."""
-
-    def __init__(self, out: Tensor) -> None:
-        classes = out.argmax(1)
-        order = _margins(out, classes).argsort(descending=True)
-        self.nodes = order[classes[order].argsort(stable=True)]
-        self.count = classes.bincount(minlength=out.shape[1])
-        self.start = self.count.cumsum(0) - self.count
-
-    def draw(self, classes: Tensor) -> Tensor:
-        rank = (torch.rand(len(classes), device=classes.device) ** _SURE * self.count[classes]).long()
-        return self.nodes[(self.start[classes] + rank).clamp(max=len(self.nodes) - 1)]

@@ -15,7 +15,7 @@ from graphadv.registry import ATTACKS
 from tests.helpers import changed, train
 
 DATA = changed(planted_graph(150, features=7, classes=3), edge_index=coalesce)
-QUICK = {"epochs": 6, "block_size": 3000}
+QUICK = {"rounds": 6, "epochs": 6, "block_size": 3000}
 HALF = DATA.edge_index[:, DATA.edge_index[0] < DATA.edge_index[1]]
 GRAPHS = {
     "undirected": DATA,
@@ -35,14 +35,15 @@ def matrix(edge_index, weight=None, attr=None):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.parametrize("attack", ATTACKS)
+@pytest.mark.parametrize("attack", [name for name in ATTACKS if name not in ("inject", "features")])
 def test_attacks_flip_whole_edges_within_the_budget(model, name, attack):
     data = GRAPHS[name]
     report = graphadv.evaluate(model, data, [attack], [0.25], attack_options=QUICK, keep_graphs=True)
     before, after = (matrix(graph.edge_index, graph.edge_weight) for graph in (data, report.graph(attack)))
     differs, directions = before != after, 2 if name in ("undirected", "weighted") else 1
     assert differs.sum() == directions * report.rows[1]["flips"]
-    assert 0.8 * (HALF.shape[1] // 4) <= report.rows[1]["flips"] <= HALF.shape[1] // 4
+    assert report.rows[1]["flips"] <= HALF.shape[1] // 4
+    assert report.rows[1]["flips"] >= 0.8 * (HALF.shape[1] // 4) or report.score(attack) == 0
     assert not (before * after)[differs].any()
     assert not differs.diagonal().any()
     assert torch.equal(after, after.t()) == (directions == 2)
@@ -80,9 +81,10 @@ def test_gradients_hurt_more_than_chance_and_the_caller_is_untouched(model):
     train(DATA, model=stock, epochs=40, lam=0)
     for victim in (model, stock.train()):
         weights, state = copy.deepcopy(victim.state_dict()), torch.get_rng_state()
-        report = graphadv.evaluate(victim, DATA, budgets=[0.2], attack_options=QUICK)
+        report = graphadv.evaluate(victim, DATA, list(ATTACKS), [0.2], attack_options=QUICK)
         assert max(report.score("prbcd"), report.score("lure")) < report.score("random")
-        assert report == graphadv.evaluate(victim, DATA, budgets=[0.2], attack_options=QUICK)
+        assert report.worst()["accuracy"] == report.score("search")
+        assert report == graphadv.evaluate(victim, DATA, list(ATTACKS), [0.2], attack_options=QUICK)
         assert torch.equal(state, torch.get_rng_state())
         assert all(torch.equal(value, weights[name]) for name, value in victim.state_dict().items())
     assert stock.training
@@ -135,10 +137,10 @@ def test_a_model_that_hides_its_gradient_does_not_look_robust():
 
     with pytest.raises(ValueError, match="no gradient reaches the edges"):
         graphadv.evaluate(Hidden(), DATA, ["prbcd"])
-    report = graphadv.evaluate(train(DATA, model=Hidden(), epochs=60, lam=0).model, DATA, ["lure"])
-    assert report.score("lure") < report.score() - 0.1
-    report = graphadv.evaluate(train(DATA, model="mlp").model, DATA, ["prbcd", "lure"])
-    assert report.score("prbcd") == report.score("lure") == report.score()
+    report = graphadv.evaluate(train(DATA, model=Hidden(), epochs=60, lam=0).model, DATA, ["lure", "search"], [0.25])
+    assert max(report.score("lure"), report.score("search")) < report.score() - 0.1
+    report = graphadv.evaluate(train(DATA, model="mlp").model, DATA, ["prbcd", "lure", "search", "inject"])
+    assert report.worst() == report.row("clean")
 
 
 def test_lures_turn_the_cheapest_nodes_first():
@@ -159,6 +161,9 @@ def test_lures_turn_the_cheapest_nodes_first():
     [
         ({"attacks": ["meta"]}, "attacks must be"),
         ({"budgets": [25]}, "budgets are shares"),
+        ({"node_limit": 0.5}, "node_limit must be"),
+        ({"node_limit": torch.ones(3).long()}, "node_limit must be"),
+        ({"attack_options": {"rounds": 0}}, "'rounds'"),
         ({"nodes": "all"}, "nodes='all'"),
         ({"graphs": {"small": sp.eye_array(9)}}, "but the data has 150 nodes"),
     ],

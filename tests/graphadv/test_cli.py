@@ -219,6 +219,22 @@ def test_evaluate_scores_the_test_nodes_of_training_wherever_they_are(command, s
         assert clean_score(command(f"evaluate run TABLES {option} --attacks")) == expected
 
 
+def test_evaluate_writes_its_report_and_the_attacked_graphs(command):
+    command("train TABLES --out run")
+    pl.read_csv("nodes.csv", infer_schema=False).reverse().write_csv("nodes.csv")
+    line = "evaluate run TABLES --part valid --budgets 0.1 --local-budget --node-limit 2 --attack-options rounds=2"
+    assert "attack/s" in command(f"{line} --json report.json --save-graphs graphs").err
+    report, trained = (json.loads(Path(name).read_text()) for name in ("report.json", "run/metrics.json"))
+    clean, *_, search, inject = report["rows"]
+    assert (clean[report["metric"]], set(clean["classes"])) == (trained["valid"], {"ant", "bee", "cow"})
+    assert (report["seen"]["valid"], report["settings"]["node_limit"]) == (report["settings"]["scored"], 2)
+    assert (inject["attack"], Path("graphs/inject_0.1_x.npz").is_file()) == ("inject", True)
+    assert "exists already" in command(f"{line} --save-graphs graphs", status=1).err
+    command(f"{line} --attacks --graphs graphs/search_0.1.npz --json report.json --overwrite")
+    again = json.loads(Path("report.json").read_text())["rows"][1]
+    assert (again["flips"], again["classes"]) == (search["flips"], search["classes"])
+
+
 def test_evaluate_never_scores_nodes_that_were_trained_on(command):
     nodes = noisy_nodes()
     nodes.with_columns(split=pl.Series(["train", "test"] * 125)).write_csv("nodes.csv")
