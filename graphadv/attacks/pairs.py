@@ -123,7 +123,7 @@ class Pairs:
 
 def find(ascending: Tensor, keys: Tensor) -> tuple[Tensor, Any]:
     """Whether each key is in the list, and if so its position."""
-    at = torch.searchsorted(ascending, keys).clamp(max=len(ascending) - 1)
+    at = torch.searchsorted(ascending, keys.contiguous()).clamp(max=len(ascending) - 1)
     return (ascending[at] == keys if len(ascending) else torch.zeros_like(keys).bool()), at
 
 
