@@ -83,7 +83,7 @@ def test_gradients_hurt_more_than_chance_and_the_caller_is_untouched(model):
         weights, state = copy.deepcopy(victim.state_dict()), torch.get_rng_state()
         report = graphadv.evaluate(victim, DATA, list(ATTACKS), [0.2], attack_options=QUICK)
         assert max(report.score("prbcd"), report.score("lure")) < report.score("random")
-        assert report.worst()["accuracy"] == report.score("search")
+        assert report.worst(0.2)["accuracy"] == report.score("search")
         assert report == graphadv.evaluate(victim, DATA, list(ATTACKS), [0.2], attack_options=QUICK)
         assert torch.equal(state, torch.get_rng_state())
         assert all(torch.equal(value, weights[name]) for name, value in victim.state_dict().items())

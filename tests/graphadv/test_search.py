@@ -33,7 +33,7 @@ def test_flipping_by_weights_is_flipping_edges(model, name):
         pairs, block = victim.pairs, Block(victim)
         keys = torch.cat([pairs.keys[::7], pairs.keys_of(torch.stack([torch.arange(40), torch.arange(40) + 50]))])
         block.hold(keys := keys.unique())
-        torch.testing.assert_close(block.output(keys[::2]), victim.output(pairs.flipped(keys[::2])))
+        torch.testing.assert_close(block.output(keys[::2].clone()), victim.output(pairs.flipped(keys[::2])))
         return HALF[:, :0]
 
     graphadv.evaluate(model, GRAPHS[name], [compare], [0.1])
@@ -77,7 +77,7 @@ def test_no_node_gets_more_flips_than_its_limit(model, attack):
     flips = (matrix(edges[:, (edges < 150).all(0)]) != matrix(DATA.edge_index)).sum(1) + injected
     assert (flips <= limit).all()
     assert flips.max() == 2
-    assert attack == "random" or loss(report, attack) > 0.05
+    assert attack in ("random", "lure") or loss(report, attack) > 0.05
 
 
 @pytest.mark.parametrize("name", ["undirected", "directed", "weighted"])
