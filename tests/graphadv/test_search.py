@@ -14,7 +14,7 @@ from tests.helpers import changed, train
 
 QUICK = {"attack_options": {"rounds": 6}, "progress": False}
 SMOOTH = pyg.SimpleConv("mean", "self_loop")(DATA.x, DATA.edge_index)[:, :3]
-LABELS = (SMOOTH > SMOOTH.median(0).values).float().index_fill(0, torch.arange(0, 150, 9), torch.nan)
+LABELS = (SMOOTH.median(0).values < SMOOTH).float().index_fill(0, torch.arange(0, 150, 9), torch.nan)
 pytestmark = pytest.mark.filterwarnings("ignore:the data has no split", "ignore:.*rows have no label")
 
 
