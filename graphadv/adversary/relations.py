@@ -90,7 +90,7 @@ class Relation:
             adjacency = view.adjacency if graph is None else Adjacency(graph, view.adjacency.sparse_weight()[at])  # type: ignore[index]
             return Handover(adjacency, edges.given, edges.weight, on_edges, self.count, self.unweighted)
 
-        halves: list[Any] = self.halves or [(slice(None), None)]
+        halves: list[Any] = [*self.halves] or [(slice(None), None)]
         return [handover(edges, *half) for edges, half in zip(self.types, halves, strict=True)]
 
 

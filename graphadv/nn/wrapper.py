@@ -27,6 +27,7 @@ from graphadv.torch_private import frozen, statistics_kept, uncompiled
 from graphadv.training.devices import own_random_state
 from graphadv_kernels import Adjacency, Graph
 
+_OTHER_EDGES = "it was not called with the edge_index that the model got"
 OPTIONAL = ("edge_weight", "edge_attr", "batch")
 
 
@@ -164,7 +165,7 @@ class Wrapper(Model):
                 reached.append(set(handover.reached))
         layers = {f"{name or 'the model'} ({type(m).__name__})": m for name, m in self.module.named_modules()}
         missed = "".join(
-            f"\n  {name}: {self.reasons.get(name, 'it was not called with the edge_index that the model got')}"
+            f"\n  {name}: {handover.missed.get(layer) or self.reasons.get(name, _OTHER_EDGES)}"
             for name, layer in layers.items()
             if isinstance(layer, MessagePassing) and layer not in reached[1]
         )

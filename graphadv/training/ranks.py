@@ -35,8 +35,8 @@ class Ranks:
             value = error
         values = [value] * self.size
         dist.all_gather_object(values, value, self.group)
-        for error in (value for value in values if isinstance(value, Exception)):
-            raise error
+        for refusal in (value for value in values if isinstance(value, Exception)):
+            raise refusal
         return values
 
     def first(self, compute: Callable[[], Any]) -> Any:

@@ -112,7 +112,9 @@ def test_norms_over_all_nodes_and_noise_are_no_stored_graph():
     assert len(graphadv.evaluate(Normed(), DATA, ["prbcd"], [0.1], attack_options=QUICK).rows) == 2
 
 
-@pytest.mark.parametrize("make", [lambda: pyg.SGConv(7, 3, 2, cached=True)])
+@pytest.mark.parametrize(
+    "make", [lambda: pyg.SGConv(7, 3, 2, cached=True), lambda: pyg.SSGConv(7, 3, 0.1, 2, cached=True)]
+)
 def test_a_cached_layer_is_attacked_like_any_other(make):
     cached = make()
     data = changed(DATA, y=cached(DATA.x, DATA.edge_index).argmax(1))

@@ -83,7 +83,7 @@ def test_every_calling_style_trains_like_the_built_in_gcn(kind, weighted, monkey
         return network
 
     monkeypatch.setattr(BuiltIn, "create", classmethod(with_the_same_weights))
-    expected = train(data, model="gcn", hidden=7, dropout=0.0, warmup=0, steps=2)
+    expected = train(data, model="gcn", hidden=7, dropout=0.0, standardise=False, calibrate=False, warmup=0, steps=2)
     result = train(data, model=module, warmup=0, steps=2)
     assert result.model.module is module
     assert_close(losses(result), losses(expected), torch.float32)
