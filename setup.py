@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="graphadv",
-    version="0.3.0",
+    version="0.4.0",
     description="Fused kernels and a thin trainer for adversarial training of GNNs",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
