@@ -8,6 +8,7 @@ import torch
 
 from graphadv.data.checks import check_eps
 from graphadv.data.dataset import Dataset
+from graphadv.loaders.base import pick
 from graphadv.registry import MODELS, part
 from graphadv.settings import Settings
 from graphadv.torch_private import has_bf16
@@ -90,6 +91,7 @@ def traits(dataset: Dataset, given: Settings) -> set[str]:
         "supervised" if given.supervised else "unsupervised": True,
         "node classes": nodes and given.supervised and task is not None and task.name == "multiclass",
         "many labels": task is not None and len(dataset.labelled("train")) >= 100 * task.outputs,
+        "skewed classes": task is not None and task.is_skewed(pick(dataset.y, dataset.labelled("train"))),
         "no features": dataset.x is None,
         "dense features": nodes and not dataset.sparse,
         "batch norm": given.batch_norm,

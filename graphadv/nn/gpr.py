@@ -65,6 +65,8 @@ class GPR(BuiltIn):
         "node classes, many labels": {"dropout": 0.35},
         # Dense features get no dropout, so an MLP that is pressed as hard just learns the nodes by heart.
         "node classes, dense features": {"dropout": 0.35, "own_loss": 0.4, "distil": 0.0, "ramp": False},
+        # Alone, a node's features mostly point to the large class, and an MLP that is pressed says only that.
+        "node classes, skewed classes": {"own_loss": 0.0, "distil": 0.0},
         **BATCH_NORM,
     }
 

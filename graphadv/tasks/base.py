@@ -25,6 +25,10 @@ class Task:
     outputs: int
     metric: str
 
+    def is_skewed(self, y: Tensor) -> bool:
+        """Whether a constant answer would do well by the first of `metrics`."""
+        return False
+
     def suited_to(self, y: Tensor) -> "Task":
         """The same task, with a metric that a constant answer cannot win on these labels."""
         return self

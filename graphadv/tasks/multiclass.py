@@ -16,11 +16,13 @@ class Multiclass(Task):
 
     name, metrics = "multiclass", ("accuracy", "balanced_accuracy", "rocauc", "ap")
 
-    def suited_to(self, y: Tensor) -> Task:
+    def is_skewed(self, y: Tensor) -> bool:
         counts = y[y >= 0].bincount(minlength=1)
-        if not _DOMINANT * counts.sum() < counts.max() < counts.sum():
-            return self
-        return replace(self, metric="rocauc" if self.outputs == 2 else "balanced_accuracy")
+        return bool(_DOMINANT * counts.sum() < counts.max() < counts.sum())
+
+    def suited_to(self, y: Tensor) -> Task:
+        metric = "rocauc" if self.outputs == 2 else "balanced_accuracy"
+        return replace(self, metric=metric) if self.is_skewed(y) else self
 
     def labelled(self, y: Tensor) -> Tensor:
         return y >= 0
