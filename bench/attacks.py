@@ -1,4 +1,4 @@
-"""The damage that each attack of `evaluate` does, and the time of the default `evaluate` on arxiv."""
+"""The damage that each attack of `evaluate` does, and the time and the memory of the default `evaluate`."""
 
 import argparse
 import statistics
@@ -9,6 +9,7 @@ import torch
 
 import graphadv
 from bench import datasets
+from bench.scale import SIZES, generated
 from bench.speed.measure import Row, markdown, reset_peak, status_gib
 
 MODELS: dict[str, dict[str, Any]] = {"GCN": {"model": "gcn", "lam": 0, "hidden": 64}, "defaults": {}}
@@ -59,17 +60,27 @@ def speed(options: argparse.Namespace) -> list[Row]:
     return [{"evaluate, s": taken, "peak GiB": status_gib("VmHWM")}]
 
 
+def memory(options: argparse.Namespace) -> list[Row]:
+    """The peak of the default attacks on a generated graph. One round of the search holds as much as any."""
+    data = generated(*SIZES[options.size])
+    model = graphadv.train_fast(data, model="gpr", progress=False, **BRIEF | {"epochs": 1}).model
+    loaded = reset_peak()
+    graphadv.evaluate(model, data, budgets=options.budgets or [0.25], attack_options={"rounds": 1})
+    return [{"edges": f"{data.num_edges:,}", "loaded GiB": loaded, "peak GiB": status_gib("VmHWM")}]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.attacks", description=__doc__)
-    parser.add_argument("table", choices=["damage", "speed"])
+    parser.add_argument("table", choices=["damage", "speed", "memory"])
     parser.add_argument("--graphs", nargs="+", default=["cora", "citeseer"], help="also pubmed and arxiv")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--attacks", nargs="+", default=["prbcd", "grbcd", "lure", "search", "inject"])
     parser.add_argument("--budgets", nargs="+", type=float)
     parser.add_argument("--epochs", type=int, help="steps of PyG's attacks; by default 40 for damage, 125 for speed")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--size", choices=SIZES, default="products", help="for memory")
     options = parser.parse_args()
-    print(markdown({"damage": damage, "speed": speed}[options.table](options)))
+    print(markdown({"damage": damage, "speed": speed, "memory": memory}[options.table](options)))
 
 
 if __name__ == "__main__":

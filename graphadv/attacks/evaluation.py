@@ -116,10 +116,12 @@ def evaluate(
             if keep_graphs:
                 kept[name, share] = found.data(victim)
             bar.update()
-    used = {"level": "graph" if dataset.graph_level else "node", "scored": len(scored), "task": victim.task.name}
-    used |= {"seed": seed, "local_budget": local_budget, "new_edge_weight": pairs.new_weight}
-    used |= {"node_limit": "for each node" if isinstance(node_limit, Tensor) else node_limit}
-    used |= {"attack_options": victim.options}
+    used = {
+        "level": "graph" if dataset.graph_level else "node", "scored": len(scored), "task": victim.task.name,
+        "seed": seed, "local_budget": local_budget, "new_edge_weight": pairs.new_weight,
+        "node_limit": "for each node" if isinstance(node_limit, Tensor) else node_limit,
+        "attack_options": victim.options,
+    }  # fmt: skip
     return Robustness(metric, rows, references, seen_in_training(dataset, scored, record), used, kept)
 
 

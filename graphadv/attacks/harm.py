@@ -26,7 +26,7 @@ class Harm:
             z, self.y = self._values(victim.clean), self.y.nan_to_num()
             sides = [self.known & (self.y == side) for side in (0, 1)]
             means = [z.where(side, torch.nan).nanmean(0).nan_to_num() for side in sides]
-            self.other, self.spread = torch.where(sides[1], *means), z.std(0, correction=0).clamp(min=1e-12)
+            self.other, self.spread = torch.where(sides[1], means[0], means[1]), z.std(0, correction=0).clamp(min=1e-12)
             self.share = sum(side * len(z) / side.sum(0).clamp(min=1) for side in sides)
 
     def total(self, out: Tensor) -> float:

@@ -12,7 +12,7 @@ from graphadv.attacks.moves import Moves
 from graphadv.attacks.pairs import find, fitting
 from graphadv.attacks.victim import Victim
 
-_ROUNDS, _WORK = (12, 40), 12_000_000  # by default, as many rounds as make this many pairs and nodes
+_ROUNDS, _WORK = (12, 100), 12_000_000  # by default, as many rounds as make this many pairs and nodes
 _WIDTH, _POOL = (8, 64), 100_000  # pairs of one kind for each row, and for all rows on a small graph
 _PROBED = 4  # rows in a trial for each flip that is wanted
 _BLIND = 3  # trials that stand in for one, if there is no gradient
@@ -81,7 +81,10 @@ class _Search:
                     tried.append((best[apart], self._try(best[apart, 0])))
                     if keys is kinds[0]:
                         self.moves.learn(rows[at[apart]], push, best[apart, 0], tried[-1][1])
-        if tried and len(chosen := self._choose(*map(torch.cat, zip(*tried, strict=True)), count, urgency > 0)):
+        if not tried:
+            return
+        keys, gain = map(torch.cat, zip(*tried, strict=True))
+        if len(chosen := self._choose(keys, gain, count, urgency > 0)):
             self.flips = torch.cat([self.flips, chosen])
             self.out = self.block.output(self.flips)
 

@@ -18,6 +18,7 @@ from graphadv.cli.outputs import check_output
 from graphadv.cli.splits import read_split, rows_of, to_rows, to_score
 from graphadv.data.split import PARTS
 from graphadv.data.tables import Tables
+from graphadv.registry import ATTACKS
 from graphadv.storage.files import replacing
 
 _PASSED = (
@@ -47,11 +48,7 @@ def run(options: Namespace) -> None:
         attack_options=dict(options.attack_options), keep_graphs=options.save_graphs is not None, **chosen,
     )  # fmt: skip
     if own and tables and report.seen is None:  # the rows have moved, but the ids tell
-        parts = {part: rows_of(own[part], tables) for part in PARTS}
-        scored = torch.as_tensor(split[options.part])
-        scored = scored.nonzero()[:, 0] if scored.dtype == torch.bool else scored
-        seen = parts_played(scored[tables.labelled[scored]], parts, result.settings["inductive"], False)
-        report = replace(report, seen=seen)
+        report = replace(report, seen=_seen_by_id(split[options.part], own, tables, result.settings["inductive"]))
     print(report := _with_names(report, tables))
     for path, write in ((options.json, report.save), (options.out, report.plot)):
         if path is not None:
@@ -63,8 +60,17 @@ def run(options: Namespace) -> None:
 
 def _check_folder(options: Namespace) -> None:
     if (folder := options.save_graphs) is not None:
-        for path in [folder / "graph.npz", *folder.glob("*_*.npz")]:
+        for path in [folder / "graph.npz", *(path for name in ATTACKS for path in folder.glob(f"{name}_*.npz"))]:
             check_output(path, options)
+
+
+def _seen_by_id(scored: Any, own: dict[str, Any], tables: Tables, inductive: bool) -> dict[str, int] | None:
+    """None if some are in no part of the model's split, as they may be new or just have been unlabelled."""
+    parts, scored = {part: rows_of(own[part], tables) for part in PARTS}, torch.as_tensor(scored)
+    scored = scored.nonzero()[:, 0] if scored.dtype == torch.bool else scored
+    scored = scored[tables.labelled[scored]]
+    known = torch.isin(scored, torch.cat(list(parts.values()))).all()
+    return parts_played(scored, parts, inductive, graph_level=False) if known else None
 
 
 def _with_names(report: Robustness, tables: Tables | None) -> Robustness:

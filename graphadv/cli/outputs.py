@@ -24,6 +24,7 @@ def check_output(path: Path | None, options: Namespace, endings: Collection[str]
     check_writable(path)
     if path.is_file():
         inputs = [getattr(options, name, None) for name in ("data", "nodes", "split", "run")]
+        inputs += getattr(options, "graphs", [])
         if any(given and os.path.exists(given) and path.samefile(given) for given in inputs):
             raise ValueError(f"{path} is an input of this command; choose another --out")
         if not options.overwrite:
