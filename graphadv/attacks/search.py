@@ -62,7 +62,8 @@ class _Search:
             return
         most, pool = math.ceil(4 * count / targets), max(_POOL, len(self.pairs.keys) // 8)  # `most` flips for a row
         width = max(min(pool // min(targets, 16 * count), _WIDTH[1]), _WIDTH[0], 4 * most)
-        rows = _largest(urgency, max(8 * count, pool // width))
+        ceiling = max(4 * _POOL, 2 * pool)  # on the pairs of one kind, so that memory goes with the graph alone
+        rows = _largest(urgency, max(min(max(8 * count, pool // width), ceiling // width), 1))
         kinds = [keys.sort(1).values for keys in self.moves.draw(rows, push, self.out, width)]
         drawn, tried = torch.cat(kinds, 1), []
         valid, promise = self._allowed(drawn, room), torch.zeros_like(drawn, dtype=push.dtype)
