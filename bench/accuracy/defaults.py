@@ -34,7 +34,7 @@ def default_call(name: str, seed: int) -> dict[str, Any]:
 def kinds(runs: Runs) -> list[Row]:
     found = runs.grid(lambda name, _, seed: (default_call, name, seed), KINDS, [""], SEEDS)
     return [
-        {"graph": name, "chosen": ", ".join(sorted({run["model"] for run in each})), "metric": each[0]["metric"]}
+        {"graph": name, "chosen": ", ".join(sorted({str(run["model"]) for run in each})), "metric": each[0]["metric"]}
         | {"test": spread(each, "test"), "calibration error": mean(each, "error")}
         for (name, _), each in found.items()
     ]
@@ -53,15 +53,15 @@ def rare_class(method: str, options: Options, seed: int) -> dict[str, float]:
 
 
 def rare_classes(runs: Runs) -> list[Row]:
-    best = tuned(runs, ["cora"], ["GCN"]) | {("cora", "defaults"): {}}
-    found = runs.grid(lambda m, _, seed: (rare_class, m, best["cora", m], seed), ["GCN", "defaults"], [""], 7)
+    best: dict[str, Options] = {"GCN": tuned(runs, ["cora"], ["GCN"])["cora", "GCN"], "defaults": {}}
+    found = runs.grid(lambda m, _, seed: (rare_class, m, best[m], seed), best, [""], 7)
     return [{"": m} | {name: mean(each, name) for name in each[0]} for (m, _), each in found.items()]
 
 
 def edited(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
     data, split = graph(name), hidden_part(name, seed)
     model = trained(method, options, data, seed, split=split, inductive=True).model
-    protocol = {"split": split, "local_budget": True, "progress": False}
+    protocol: Options = {"split": split, "local_budget": True, "progress": False}
     report = graphadv.evaluate(model, data, ["features", "lure"], [0.25], edits=[5], **protocol)
     return dict(zip(("none", "5 features", "lure 25%"), (row["accuracy"] for row in report.rows), strict=True))
 

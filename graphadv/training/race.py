@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sized
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -58,7 +59,7 @@ def race(given: Settings, dataset: Dataset, ranks: Ranks, trainer: Callable[[Set
         except (ValueError, FloatingPointError):  # it does not fit in memory, or not with a setting that was given
             continue
         best = best or trial(given, first)
-        scores, wins = ranks.first(lambda: _compare(best, challenger, dataset, errors))  # noqa: B023
+        scores, wins = ranks.first(partial(_compare, best, challenger, dataset, errors))
         best = challenger if wins else best
         if given.progress and ranks.rank == 0:
             named = ", ".join(f"{name}={value!r}" for name, value in change.items())

@@ -21,7 +21,8 @@ _LEAST_LEAD = 0.05  # of an early epoch, as a fraction of its score
 class Scorer:
     def __init__(self, loader: Loader) -> None:
         self.loader, self.model, self.task, y = loader, loader.model, loader.dataset.task, loader.dataset.y
-        self.task = self.task and replace(self.task, metric=loader.settings.metric)  # a checkpoint may fix another
+        if self.task and loader.settings.metric:  # a checkpoint may fix another than the data suggests
+            self.task = replace(self.task, metric=loader.settings.metric)
         self.supervised = loader.settings.supervised
         self.y = None if y is None else y.to(loader.device)
         self._targets = None if self.y is None else self.model.targets(self.y)
