@@ -13,8 +13,8 @@ from bench.accuracy.runs import Runs, mean, spread
 from bench.speed.measure import Row
 
 SEEDS = 3
-KINDS = ["Cora", "CiteSeer", "PubMed", "squirrel_filtered", "minesweeper", "tolokers", "amazon_computers 60%"]
-EDGES_FIRST = {"eps": 0.9}
+KINDS = dict.fromkeys(["Cora", "CiteSeer", "PubMed", "squirrel_filtered", "minesweeper", "tolokers"], SEEDS)
+KINDS["amazon_computers 60%"] = 1
 
 
 def calibration_error(logits: Tensor, y: Tensor, bins: int = 15) -> float:
@@ -32,11 +32,12 @@ def default_call(name: str, seed: int) -> dict[str, Any]:
 
 
 def kinds(runs: Runs) -> list[Row]:
-    found = runs.grid(lambda name, _, seed: (default_call, name, seed), KINDS, [""], SEEDS)
+    found = {name: runs((default_call, name, seed) for seed in range(seeds)) for name, seeds in KINDS.items()}
     return [
-        {"graph": name, "chosen": ", ".join(sorted({str(run["model"]) for run in each})), "metric": each[0]["metric"]}
-        | {"test": spread(each, "test"), "calibration error": mean(each, "error")}
-        for (name, _), each in found.items()
+        {"graph": name, "seeds": len(each), "chosen": ", ".join(sorted({str(run["model"]) for run in each}))}
+        | {"metric": each[0]["metric"], "test": (spread if len(each) > 1 else mean)(each, "test")}
+        | {"calibration error": mean(each, "error")}
+        for name, each in found.items()
     ]
 
 
@@ -70,13 +71,14 @@ def edits(runs: Runs) -> list[Row]:
     best, rows = tuned(runs, CITATIONS, ["GCN"]), []
     for name in CITATIONS:
         columns = {"GCN": ("GCN", best[name, "GCN"]), "defaults": ("defaults", {})}
-        columns["edges first"] = "defaults", EDGES_FIRST | {"model": "gpr"}
+        if name != "pubmed":
+            columns["eps=0.9"] = "defaults", {"eps": 0.9, "model": "gpr"}
         parts = SEEDS if name == "pubmed" else 8
         found = {title: runs((edited, *each, name, s) for s in range(parts)) for title, each in columns.items()}
         for case in found["GCN"][0]:
             leads = [100 * (a[case] - b[case]) for a, b in zip(found["defaults"], found["GCN"], strict=True)]
             lead = f"{statistics.mean(leads):+.1f} ±{statistics.stdev(leads) / parts**0.5:.1f}"
-            means = {title: mean(each, case) for title, each in found.items()}
+            means = {t: mean(found[t], case) if t in found else "" for t in ("GCN", "defaults", "eps=0.9")}
             rows.append({"graph": name, "attack": case} | means | {"defaults over GCN": lead})
     return rows
 
