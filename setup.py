@@ -31,7 +31,7 @@ setup(
         "deeprobust": ["deeprobust>=0.2.11"],
         "ogb": ["ogb>=1.3.6"],
         "asv": ["asv>=0.6"],
-        "test": ["mypy", "pytest", "pytest-xdist", "ruff", "types-psutil", "types-tqdm"],
+        "test": ["mypy", "onnxruntime", "onnxscript", "pytest", "pytest-xdist", "ruff", "types-psutil", "types-tqdm"],
     },
     entry_points={"console_scripts": ["graphadv = graphadv.cli:main"]},
 )

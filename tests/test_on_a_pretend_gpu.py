@@ -95,7 +95,7 @@ def test_attacks(attack):
         result = train(DATA, model="gcn")
         options = {"epochs": 5, "block_size": 500}
         report = graphadv.evaluate(result.model, DATA, [attack], [0.05], attack_options=options)
-    assert 0 <= report.score(attack, 0.05) <= 1
+    assert 0 <= report.score(attack) <= 1
 
 
 def test_checkpoints_and_results(tmp_path):
