@@ -207,8 +207,6 @@ class PretendGPU(ExitStack):
             return _mark(kernel(*arguments, **named))
 
     def _stand_in(self, module):
-        if not module.__name__.endswith(".gpu"):
-            return self._bodies(module)
         numba = backends.bodies(module.__name__.split(".")[-2], "cpu")
 
         def body(name):
@@ -241,7 +239,7 @@ class PretendGPU(ExitStack):
             run = InterpretedFunction.run
             patches["triton.runtime.interpreter.InterpretedFunction.run"] = lambda *a, **k: self._launch(run, *a, **k)
         else:
-            self._bodies, patches["graphadv_kernels.runtime.backends._Bodies"] = backends._Bodies, self._stand_in
+            patches["graphadv_kernels.runtime.backends._Bodies"] = self._stand_in
         for name, replacement in patches.items():
             self.enter_context(mock.patch(name, replacement))
         # Saved-tensor hooks run unwatched, so recomputation would seem to change the device.

@@ -141,7 +141,7 @@ def test_tensors_without_values_give_shapes_and_never_reach_a_kernel():
         assert Layer()(torch.ones(7, 7), fake).shape == (7, 7)
     for tensor in (meta, fake):
         with pytest.raises(TypeError, match="a kernel cannot read"):
-            bodies("step", "cpu").sign_step(tensor)
+            bodies("step", "cpu").sign_step(torch.ones(1), tensor, None, 0.0, None, 0.0, None, 0.0, 1.0)
 
 
 def test_step_on_a_negated_view(target):

@@ -55,7 +55,7 @@ class Adjacency:
         """See `graphadv_kernels.aggregate`."""
         graph, factors = self.graph, self._factors(x, norm, self_loops)
         backend = graph.backend
-        if backend == "reference" or 0 in x.shape[1:]:
+        if backend == "reference" or (not x.numel() and 0 in x.shape[1:]):
             return reference.aggregate(graph.incoming, x, *factors, norm == "sym")
         if x.dtype == torch.float16 and backend == "cpu":
             return aggregate_op(x.float(), *factors, graph.topology, norm == "sym", "cpu").half()
@@ -157,8 +157,8 @@ def check_values(name: str, values: Tensor, graph: Graph, count: int, of: str, d
     if values.dim() not in dims:
         shape = tuple(values.shape)
         raise ValueError(f"{name} must have {dims[0]} or {dims[1]} dimensions, not shape {shape}")
-    if not torch.jit.is_tracing() and values.shape[0] != count:
-        raise ValueError(f"{name} has {values.shape[0]} rows, but the graph has {count} {of}")
+    if not isinstance(rows := values.shape[0], Tensor) and rows != count:  # it is a tensor in `torch.jit.trace`
+        raise ValueError(f"{name} has {rows} rows, but the graph has {count} {of}")
 
 
 def _per_head(factor: Tensor | None, x: Tensor) -> Tensor | None:

@@ -183,16 +183,17 @@ def spmm(
     flow: Tensor | None = None,
 ) -> None:  # fmt: skip
     ptr, col, eid, _ = csr
-    stride, rows, present = x.shape[-1], ptr.shape[0] - 1, -1
-    x = padded(x, row_pitch(x, csr.edges))
-    simple = x.shape[-1] if heads == 1 and stride <= _TILE else 0
+    stride, rows, edges, far, present = x.shape[-1], ptr.numel() - 1, col.numel(), x.numel() > _CACHED, -1
+    pitch = row_pitch(x, edges) if far else stride
+    x = x if pitch == stride else padded(x, pitch)
+    simple = pitch if heads == 1 and stride <= _TILE else 0
     if simple and stride <= _NARROW:
-        present = (eid is not None) + 2 * (weight is not None) + 4 * (col_scale is not None) + 8 * (x.numel() > _CACHED)
+        present = (eid is not None) + 2 * (weight is not None) + 4 * (col_scale is not None) + 8 * far
     for offset in range(0, stride, _TILE):
-        width = min(_TILE, stride - offset)
+        width = stride if simple else min(_TILE, stride - offset)
         _spmm(x.dtype, width, out is not None, partner is not None, simple, present)(
-            task_count((col.shape[0] + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
-            x.shape[-1], offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
+            task_count((edges + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
+            pitch, offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
         )  # fmt: skip
 
 

@@ -26,10 +26,6 @@ from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.operators import Operator
 
 
-def _heads(x: Tensor) -> int:
-    return x.shape[1] if x.dim() == 3 else 1
-
-
 def _dense(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
@@ -39,10 +35,11 @@ def _aggregate(
     topology: list[Tensor | None], symmetric: bool, backend: str,
 ) -> Tensor:  # fmt: skip
     """`scale` multiplies each target's sum and, if `symmetric`, each source's features too."""
-    incoming, shape = CSR._make(topology[:4]), x.shape
+    incoming, shape = CSR._make(topology[:4]), list(x.shape)
     x, weight, scale, loops = _dense(x, weight, scale, loops)
-    out = empty((incoming.rows, *shape[1:]), x)
-    bodies("aggregate", backend).spmm(incoming, _heads(x), x, weight, scale, scale if symmetric else None, loops, out)
+    shape[0], heads = incoming.rows, shape[1] if len(shape) == 3 else 1
+    out = empty(shape, x)
+    bodies("aggregate", backend).spmm(incoming, heads, x, weight, scale, scale if symmetric else None, loops, out)
     return out
 
 
@@ -64,7 +61,7 @@ def _aggregate_backward(
     topology: list[Tensor | None], symmetric: bool, backend: str, features: bool, weights: bool,
 ) -> list[Tensor]:  # fmt: skip
     incoming, outgoing = directions(topology)
-    body, heads = bodies("aggregate", backend), _heads(grad)
+    body, heads = bodies("aggregate", backend), grad.shape[1] if grad.dim() == 3 else 1
     grad, weight, scale, loops = _dense(grad, weight, scale, loops)
     shapes = _gradient_shapes(x, scale, loops, incoming.edges, features, weights)
     grads = dx, dweight, dscale, dloops = [empty(shape, x, dtype) for shape, dtype in shapes]
@@ -111,6 +108,9 @@ def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, *factors = ctx.saved_tensors
     wanted = ctx.needs_input_grad[:4]
+    (topology, symmetric, backend), scale = ctx.rest, factors[1]
+    if not ctx.weights and (symmetric or scale is None):  # the same operator, the other way
+        return aggregate_op(grad, *factors, topology[4:] + topology[:4], symmetric, backend), *[None] * 6
     if torch.is_grad_enabled():
         grads = _differentiable_backward(grad, x, factors, wanted, *ctx.rest)
     else:

@@ -36,7 +36,7 @@ def resolve_backend(backend: str, device: torch.device) -> str:
 
 
 class _Bodies:
-    """A module of kernels. Every call into it passes here, so no kernel sees a tensor without memory."""
+    """A module of Triton kernels, none of which is to see a tensor without memory. Numba's launcher checks its own."""
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -57,7 +57,7 @@ class _Bodies:
 def bodies(operation: str, backend: str) -> Any:
     """An operation's kernels. Numba and Triton are imported on first use."""
     module = importlib.import_module(f"graphadv_kernels.{operation}.{_MODULES[backend]}")
-    return module if backend == "reference" else _Bodies(module)
+    return _Bodies(module) if backend == "triton" else module
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -66,4 +66,4 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:
-    return values.to(sum_dtype(values.dtype))
+    return values if values.dtype == torch.float32 else values.to(sum_dtype(values.dtype))

@@ -13,16 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from graphadv_kernels.runtime.torch_private import (
     has_storage,
     in_fx_trace,
+    in_jit_trace,
     in_transform,
     is_intercepted,
     is_zero_tensor,
 )
 
-_ORDINARY = frozenset([Tensor, torch.nn.Parameter])
+ORDINARY = frozenset([Tensor, torch.nn.Parameter])
 _NOT_TENSORS = frozenset([type(None), bool, int, float, str, list, tuple])
 
 
@@ -32,26 +34,25 @@ def needs_reference(*values: Any) -> bool:
     That is so under `torch.func`, forward-mode differentiation, `torch.jit.trace` and ONNX export,
     and for meta tensors and the batched gradients of `is_grads_batched`.
     """
-    if in_transform():
-        return True
-    if torch.compiler.is_compiling():
-        return is_recorded()
+    if is_compiling():
+        return in_transform() or is_recorded()
     for value in values:
-        if type(value) in _ORDINARY and (value.is_meta or not has_storage(value)):
+        if type(value) in ORDINARY and (value.is_meta or not has_storage(value)):
             return True
-    return torch.jit.is_tracing()
+    return in_transform() or in_jit_trace()
 
 
-def is_eager(values: Iterable[Any]) -> bool:
-    """True only if neither `needs_reference` nor `is_traced` holds. It is one quick pass, for small graphs."""
-    if torch.compiler.is_compiling() or is_intercepted():
-        return False
+def eager_tensors(values: Iterable[Any]) -> list[Tensor] | None:
+    """The tensors among `values`, or None if `needs_reference` or `is_traced` may hold. It is one quick pass."""
+    if is_compiling() or is_intercepted():
+        return None
+    tensors = []
     for value in values:
-        if type(value) not in _NOT_TENSORS and (
-            type(value) not in _ORDINARY or value.is_meta or not has_storage(value)
-        ):
-            return False
-    return True
+        if (kind := type(value)) not in _NOT_TENSORS:
+            if kind not in ORDINARY or value.is_meta or not has_storage(value):
+                return None
+            tensors.append(value)
+    return tensors
 
 
 def is_recorded() -> bool:
@@ -61,17 +62,17 @@ def is_recorded() -> bool:
 
 def is_traced(*values: Any) -> bool:
     """Whether a compiler is tracing, or any of `values` is a tensor subclass, which may have no memory."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return True
     for value in values:
-        if type(value) not in _NOT_TENSORS and type(value) not in _ORDINARY and isinstance(value, Tensor):
+        if type(value) not in _NOT_TENSORS and type(value) not in ORDINARY and isinstance(value, Tensor):
             return True
     return in_fx_trace()
 
 
 def materialised(value: Any) -> Any:
     """`value`, or a copy if its memory does not hold its values. A tensor that has no values is refused."""
-    if type(value) not in _ORDINARY:
+    if type(value) not in ORDINARY:
         if type(value) in _NOT_TENSORS or isinstance(value, tuple) or not isinstance(value, Tensor):
             return value
         if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -25,6 +25,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
+from graphadv_kernels.runtime.dispatch import ORDINARY, materialised
 from graphadv_kernels.runtime.torch_private import openmp
 
 # Annotations of kernel arguments. Each is a bare pointer; None arrives as the null pointer.
@@ -43,7 +44,6 @@ _STORED |= {torch.int32: "int32", torch.int64: "int64"}
 _TASK_WORK = 1 << 14  # about 5 µs, in the unit of `work`: one simple operation on one vector
 _MAX_TASKS = 512
 _COUNTERS, _LINE = 32, 8  # in words: where the ranges' counters start, and how far apart they are
-_NUMBERS = frozenset([int, bool, float])
 
 _compiling = threading.RLock()
 _forked = False
@@ -65,7 +65,7 @@ def task_count(work: int) -> int:
 
     A power of two lets the threads' ranges meet where torch's do.
     """
-    return min(1 << (work // _TASK_WORK).bit_length(), _MAX_TASKS)
+    return 1 << (work // _TASK_WORK).bit_length() if work < _TASK_WORK * _MAX_TASKS else _MAX_TASKS
 
 
 def thread_count() -> int:
@@ -80,6 +80,7 @@ class Kernel:
         kinds = [_numba_type(hint, dtype) for hint in list(body.__annotations__.values())[2:-1]]
         codes = "".join("d" if kind == types.float64 else "q" for kind in kinds)
         self._layout = struct.Struct(f"qqq{codes}")  # tasks, threads, omp_get_thread_num, arguments
+        self._pointers = [at for at, kind in enumerate(kinds) if isinstance(kind, types.CPointer)]
         assert self._layout.size <= 8 * _COUNTERS
         # Symbols are named after functions, and the code cached by all processes shares one
         # namespace. With one name for all specialisations, a width could run another's body.
@@ -103,7 +104,15 @@ class Kernel:
     def __call__(self, tasks: int, *arguments: Any) -> None:
         threads = thread_count() if tasks > 1 else 1
         words = _words(threads)()
-        values = [0 if a is None else a if type(a) in _NUMBERS else a.data_ptr() for a in arguments]
+        values, copies = list(arguments), []
+        for at in self._pointers:
+            if (tensor := values[at]) is None:
+                values[at] = 0
+            elif type(tensor) in ORDINARY and not tensor.is_neg() and (address := tensor.data_ptr()):
+                values[at] = address
+            else:  # meta and zero tensors have no address
+                copies.append(materialised(tensor))
+                values[at] = copies[-1].data_ptr()
         self._layout.pack_into(words, 0, tasks, threads, _thread_number, *values)
         if threads == 1:
             self._run(words)

@@ -101,10 +101,10 @@ _pool = _Pool()
 
 def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised, contiguous tensor on the device of `like`."""
-    dtype = dtype or like.dtype
-    size = math.prod(shape) * dtype.itemsize
+    size = math.prod(shape) * (dtype or like.dtype).itemsize
     if size < _POOLED_BYTES or not like.is_cpu:
-        return like.new_empty(shape, dtype=dtype)
+        sizes: Any = shape or [()]  # torch reads separate sizes faster than a tuple, and no keyword faster than one
+        return like.new_empty(*sizes) if dtype is None else like.new_empty(*sizes, dtype=dtype)
     storage = torch.from_numpy(_pool.take(size)).untyped_storage()
     return like.new_empty(0, dtype=dtype).set_(storage, 0, tuple(shape), ())
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graphadv_kernels.runtime.dispatch import is_eager, is_traced, needs_reference, two_way_backward
+from graphadv_kernels.runtime.dispatch import eager_tensors, is_traced, needs_reference, two_way_backward
 
 
 class Operator:
@@ -44,17 +44,17 @@ class Operator:
             self.differentiable = type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __call__(self, *inputs: Any) -> Any:
-        if not is_eager(inputs):
+        if (tensors := eager_tensors(inputs)) is None:
             if needs_reference(*inputs):
                 if self.reference is None:
                     raise NotImplementedError(f"{self.name} cannot run under this transform; use backend='reference'")
                 return self.reference(*inputs)
             if is_traced(*inputs):
                 return self.registered(*inputs)
-        if torch.is_grad_enabled():
-            for value in inputs:
-                if getattr(value, "requires_grad", False):
-                    return self.differentiable(*inputs)
+            tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        for tensor in tensors:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                return self.differentiable(*inputs)
         return self.function(*inputs)
 
 

@@ -1,4 +1,4 @@
-"""Every private part of torch that the kernels use. None of these has a public counterpart."""
+"""Every private part of torch that the kernels use. None has a public counterpart that is as quick."""
 
 import ctypes
 from typing import Any
@@ -9,22 +9,24 @@ from torch.autograd import forward_ad
 
 has_storage = torch._C._has_storage  # false for the wrappers of vmap and grad
 is_zero_tensor = Tensor._is_zerotensor  # autograd's stand-in for a zero gradient, whose data pointer is null
+in_jit_trace = torch._C._is_tracing
+_in_functorch, _dispatch_modes = torch._C._are_functorch_transforms_active, torch._C._len_torch_dispatch_stack
 without_transforms = torch._C._DisableFuncTorch
 
 
 def is_intercepted() -> bool:
     """Whether any transform, dispatch mode or `torch.jit.trace` is in progress."""
-    return bool(in_transform() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return _in_functorch() or forward_ad._current_level >= 0 or _dispatch_modes() > 0 or in_jit_trace()
 
 
 def in_transform() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is in progress."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _in_functorch() or forward_ad._current_level >= 0
 
 
 def in_fx_trace() -> bool:
     """Whether `make_fx` or a fake mode is active. Both may pass ordinary tensors."""
-    if not torch._C._len_torch_dispatch_stack():
+    if not _dispatch_modes():
         return False
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
