@@ -26,6 +26,7 @@ from graphadv.torch_private import has_hooks
 from graphadv_kernels import TypedEdges, aggregate_messages
 
 Hop = Callable[[Tensor], Tensor]
+_FIRST_CACHE = 32 << 10  # bytes
 
 
 def shortcut(layer: Any, forward: Callable[..., Any], named: dict[str, Any]) -> Tensor | None:
@@ -149,12 +150,17 @@ def _joined(out: Tensor, lin: Any, root: Tensor, backend: str) -> Tensor:
 
 
 def _gin(layer: Any, route: Route, x: Tensor, root: Tensor | None, named: dict[str, Any]) -> Tensor | None:
-    edges, attr = route.edges, named.get("edge_attr")
+    edges = route.edges
     if isinstance(layer, pyg.GINEConv):
-        if not _is_dense(attr) or (layer.lin is None and attr.shape[1] != x.shape[1]):  # type: ignore[union-attr]
+        attr: Any = named.get("edge_attr")
+        if not _is_dense(attr) or (layer.lin is None and attr.shape[1] != x.shape[1]):
             return None
-        attr = attr if layer.lin is None else project(layer.lin, attr, edges.scope.backend)  # type: ignore[arg-type]
-        out = route.averaged(aggregate_messages(route.graph(x), x, attr, None, "relu", edges.weight))
+        sent, basis, lin = x, None, layer.lin
+        if lin is not None and is_plain(lin) and lin.weight.nbytes <= _FIRST_CACHE:  # then the kernel takes the product
+            sent, basis = x if lin.bias is None else x + lin.bias, lin.weight.t()
+        elif lin is not None:
+            attr = project(lin, attr, edges.scope.backend)
+        out = route.averaged(aggregate_messages(route.graph(x), sent, attr, None, "relu", edges.weight, basis=basis))
     elif root is x and not route.mean and edges.values is None:  # the root's term is a loop
         own, root = (1 + layer.eps).expand(route.targets), None
         out = edges.adjacency((route.targets, route.targets), route.into).aggregate(x, None, own)

@@ -13,13 +13,16 @@ FORMS = [
     ("sigmoid", (2, 5), torch.bfloat16, ["edge", "target", "gain", "value"]),
     ("relu", (1024,), torch.float32, ["edge"]),
     (None, (), torch.float16, ["value"]),
+    ("tanh", (2, 300), torch.float64, ["edge", "basis"]),
+    ("sigmoid", (5,), torch.bfloat16, ["edge", "basis", "target"]),
 ]
 
 
 def check(target, form, edge_index, sources, targets, weight):
     activation, row, dtype, names = form
-    rows = {"x": sources, "edge": edge_index.shape[1], "target": targets, "gain": targets, "value": sources}
+    rows = {"x": sources, "edge": edge_index.shape[1], "target": targets, "gain": targets, "value": sources, "basis": 3}
     tensors = {name: torch.randn(rows[name], *row) for name in ["x", *names]}
+    tensors |= {"edge": torch.randn(rows["edge"], 3)} if "basis" in names else {}
     tensors |= {} if weight is None else {"edge_weight": weight}
     function = functools.partial(aggregate_messages, activation=activation)
     assert_matches_reference(target, function, edge_index, (sources, targets), tensors, dtype)
@@ -32,10 +35,11 @@ def test_matches_the_reference(fused, form, sizes, order, weighted):
     check(fused, form, edge_index, *sizes[:2], torch.randint(4, sizes[2:]) / 2 if weighted else None)
 
 
+@pytest.mark.parametrize("form", [FORMS[1], FORMS[-1]])
 @pytest.mark.parametrize("name", HARD_GRAPHS)
-def test_hard_graphs(fused, name):
+def test_hard_graphs(fused, name, form):
     edge_index, nodes, weight = HARD_GRAPHS[name]
-    check(fused, FORMS[1], edge_index, nodes, nodes, weight and torch.tensor(weight))
+    check(fused, form, edge_index, nodes, nodes, weight and torch.tensor(weight))
 
 
 def test_the_formulas_are_those_of_pyg():
@@ -54,6 +58,10 @@ def test_bad_input_is_named():
     graph, x = Graph(torch.tensor([[0, 1, 2], [1, 2, 3]]), 4), torch.ones(4, 2)
     with pytest.raises(ValueError, match=r"edge must have shape \(3, 2\)"):
         aggregate_messages(graph, x, x)
+    with pytest.raises(ValueError, match=r"basis must have shape \(5, 2\)"):
+        aggregate_messages(graph, x, torch.ones(3, 5), basis=x)
+    with pytest.raises(ValueError, match="basis needs edge"):
+        aggregate_messages(graph, x, basis=x)
     with pytest.raises(ValueError, match="activation must be"):
         aggregate_messages(graph, x, activation="gelu")
     with pytest.raises(ValueError, match="graph must be a Graph"):

@@ -1,5 +1,7 @@
 """Elementwise messages in Numba."""
 
+# mypy: disable-error-code="valid-type"
+
 from collections.abc import Callable
 from typing import Any
 
@@ -44,16 +46,19 @@ _ACTIVATIONS = {"identity": _identity, "relu": _relu, "sigmoid": _sigmoid, "tanh
 @kernel
 def _walk(
     dtype: torch.dtype, width: int, by_source: bool, activation: str, has_edge: bool, has_target: bool, has_gain: bool,
-    has_value: bool,
+    has_value: bool, depth: int,
 ) -> Callable[..., None]:  # fmt: skip
-    """One pass of `operator.py` over `width` features from `offset` on. A task owns a range of rows."""
+    """One pass of `operator.py` over `width` features from `offset` on. `depth` is the rows of the basis, if any.
+
+    A task owns a range of rows, and its own part of the basis's gradient.
+    """
     one, activate = (np.float64 if dtype == torch.float64 else np.float32)(1), _ACTIVATIONS[activation]
-    ahead = edges_ahead(width, dtype)
+    ahead, Terms, has_term = edges_ahead(width, dtype), Reals if depth else Stored, has_edge and not depth
 
     def body(
         task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, stride: int, offset: int,
-        x: Stored, edge: Stored, target: Stored, gain: Stored, value: Stored, weight: Reals, grad: Stored,
-        first: Stored, second: Stored, third: Stored, dedge: Stored, dweight: Reals,
+        x: Stored, edge: Terms, target: Stored, gain: Stored, value: Stored, weight: Reals, basis: Reals,
+        grad: Stored, first: Stored, second: Stored, third: Stored, dedge: Terms, dweight: Reals, dbases: Reals,
     ) -> None:  # fmt: skip
         last_slot = ptr[rows] - 1
         for row in range(*task_rows(ptr, rows, task, tasks)):
@@ -71,17 +76,22 @@ def _walk(
                     prefetch(value, soon, width)
                 if given(eid):
                     prefetch(weight, eid[later] if given(weight) else 0, 1)
-                    if has_edge:
+                    if depth:
+                        prefetch(edge, eid[later] * depth, depth)
+                    if has_term:
                         prefetch(edge, eid[later] * stride + offset, width)
-                    if given(dedge):
+                    if has_term and given(dedge):
                         prefetch(dedge, eid[later] * stride + offset, width)
 
                 other, e = col[slot] * stride + offset, eid[slot] if given(eid) else slot
                 j, i = (own, other) if by_source else (other, own)
                 strength, sent = weight[e] if given(weight) else one, load(x, j, width)
                 z = sent * load(gain, i, width) if has_gain else sent
-                if has_edge:
+                if has_term:
                     z += load(edge, e * stride + offset, width)
+                if depth:
+                    for k in range(depth):
+                        z += load(basis, k * stride + offset, width) * edge[e * depth + k]
                 if has_target:
                     z += load(target, i, width)
                 active, slope = activate(z)
@@ -92,8 +102,16 @@ def _walk(
                     first_sum += g * d * load(gain, i, width) if has_gain else g * d
                     if has_value:
                         second_sum += g * strength * active
-                    if has_edge and given(dedge):
+                    if has_term and given(dedge):
                         store(dedge, e * stride + offset, g * d)
+                    if depth and given(dbases):
+                        for k in range(depth):
+                            at = (task * depth + k) * stride + offset
+                            store(dbases, at, load(dbases, at, width) + g * d * edge[e * depth + k])
+                    if depth and given(dedge):
+                        for k in range(depth):
+                            along = total(g * d * load(basis, k * stride + offset, width))
+                            dedge[e * depth + k] = dedge[e * depth + k] + along if offset else along
                     if given(dweight):
                         found = total(g * active * factor)
                         dweight[e] = dweight[e] + found if offset else found
@@ -115,12 +133,16 @@ def _walk(
 
 def walk(
     csr: CSR, activation: str, inputs: list[Any], grad: Tensor | None, sums: list[Any], dedge: Tensor | None,
-    dweight: Tensor | None,
+    dweight: Tensor | None, dbasis: Tensor | None,
 ) -> None:  # fmt: skip
     x, present = inputs[0], [t is not None for t in inputs[1:5]]
-    stride = x.shape[1:].numel()
+    stride, depth = x.shape[1:].numel(), 0 if inputs[-1] is None else len(inputs[-1])
+    tasks = task_count((csr.edges + 2 * csr.rows) * (stride // 4 + 3))
+    tasks = tasks if dbasis is None else min(tasks, task_count(csr.edges * 512 // depth))  # keeps the parts small
+    parts = None if dbasis is None else dbasis.new_zeros(tasks, *dbasis.shape)
     for offset, width in column_tiles(stride):
-        _walk(x.dtype, width, grad is not None, activation, *present)(
-            task_count((csr.edges + 2 * csr.rows) * (width // 4 + 3)), *csr[:3], csr.rows, stride, offset, *inputs,
-            grad, *sums, dedge, dweight,
-        )  # fmt: skip
+        _walk(x.dtype, width, grad is not None, activation, *present, depth)(
+            tasks, *csr[:3], csr.rows, stride, offset, *inputs, grad, *sums, dedge, dweight, parts
+        )
+    if parts is not None:
+        torch.sum(parts, 0, out=dbasis)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.messages.reference import expanded
 from graphadv_kernels.runtime import row_tiles
 from graphadv_kernels.runtime.row_tiles import load_rows, read_edges, store_rows, store_total
 from graphadv_kernels.runtime.tiles import read_heads, real_type
@@ -91,8 +92,19 @@ def messages_kernel(
 
 def walk(
     csr: CSR, activation: str, inputs: list[Any], grad: Tensor | None, sums: list[Any], dedge: Tensor | None,
-    dweight: Any,
+    dweight: Any, dbasis: Tensor | None,
 ) -> None:  # fmt: skip
+    *inputs, basis = inputs
+    if basis is not None:  # a GPU's own matrix product makes the edges' terms, for this pass alone
+        edge, inputs[1] = inputs[1], expanded(inputs[1], basis).to(inputs[0].dtype)
+        dterms = None if dedge is None and dbasis is None else torch.empty_like(inputs[1])
+        walk(csr, activation, [*inputs, None], grad, sums, dterms, dweight, None)
+        if dterms is not None:
+            flat, basis = dterms.view(len(edge), basis[0].numel()).to(basis.dtype), basis.view(len(basis), -1)
+            for first, second, out in ((flat, basis.t(), dedge), (edge.t(), flat, dbasis)):
+                if out is not None:
+                    torch.mm(first, second, out=out.view(len(first), second.shape[1]))
+        return
     width, partials = inputs[0].shape[1:].numel(), [row_tiles.scratch_for(csr, out) for out in sums]
     parts, features = row_tiles.column_parts(width)
     dweights = dweight if dweight is None or parts == 1 else dweight.new_empty(csr.edges, parts)

@@ -7,7 +7,8 @@ the gradient of out[i], let d = w · value[j] · act′(z). Each pass makes up t
     over outgoing edges   dx = Σ g · d · gain[i]       dvalue = Σ g · w · act
 
 The forward pass keeps its last two sums, as g times them is the gradient of `target` and of `gain`.
-The backward pass also writes each edge's dedge = g · d and dw = ⟨g, act · value[j]⟩.
+The backward pass also writes each edge's dedge = g · d and dw = ⟨g, act · value[j]⟩. With a basis,
+g · d gives dedge = ⟨g · d, basis⟩ and dbasis = Σ edge[e] ⊗ g · d instead.
 """
 
 from typing import Any
@@ -22,23 +23,23 @@ from graphadv_kernels.runtime.derivatives import contiguous, fused_operator, roo
 from graphadv_kernels.runtime.memory import empty
 
 
-def _shapes(x: Tensor, edge: Any, target: Any, gain: Any, value: Any, weight: Any, topology: Any, *_: Any) -> list[Any]:
-    return [(0,) if t is None else (directions(topology)[0].rows, *x.shape[1:]) for t in (x, target, gain)]
+def _shapes(x: Tensor, target: Any, gain: Any, rows: int) -> list[Any]:
+    return [(0,) if t is None else (rows, *x.shape[1:]) for t in (x, target, gain)]
 
 
 def _messages(
     x: Tensor, edge: Tensor | None, target: Tensor | None, gain: Tensor | None, value: Tensor | None,
-    weight: Tensor | None, topology: list[Tensor | None], backend: str, activation: str,
+    weight: Tensor | None, basis: Tensor | None, topology: list[Tensor | None], backend: str, activation: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    inputs = contiguous(x, edge, target, gain, value, weight)
-    out, by_target, by_gain = (empty(shape, x) for shape in _shapes(x, edge, target, gain, value, weight, topology))
+    inputs, incoming = contiguous(x, edge, target, gain, value, weight, basis), directions(topology)[0]
+    out, by_target, by_gain = (empty(shape, x) for shape in _shapes(x, target, gain, incoming.rows))
     sums = [out, None if target is None else by_target, None if gain is None else by_gain]
-    bodies("messages", backend).walk(directions(topology)[0], activation, inputs, None, sums, None, None)
+    bodies("messages", backend).walk(incoming, activation, inputs, None, sums, None, None, None)
     return out, by_target, by_gain
 
 
-def _messages_fake(*inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(inputs[0].new_empty(shape) for shape in _shapes(*inputs))
+def _messages_fake(x: Tensor, edge: Any, target: Any, gain: Any, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(shape) for shape in _shapes(x, target, gain, directions(rest[3])[0].rows))
 
 
 def _gradients(
@@ -46,13 +47,13 @@ def _gradients(
     activation: str,
 ) -> list[Tensor]:  # fmt: skip
     grad, *inputs, by_target, by_gain = contiguous(grad, *saved)
-    dx, dedge, dtarget, dgain, dvalue, dweight = grads = room_for(inputs, wanted)
+    dx, dedge, dtarget, dgain, dvalue, dweight, dbasis = grads = room_for(inputs, wanted)
     outgoing = directions(topology)[1]
-    bodies("messages", backend).walk(outgoing, activation, inputs, grad, [dx, dvalue, None], dedge, dweight)
+    bodies("messages", backend).walk(outgoing, activation, inputs, grad, [dx, dvalue, None], dedge, dweight, dbasis)
     for slopes, out in ((by_target, dtarget), (by_gain, dgain)):
         if out is not None:
             torch.mul(grad, slopes, out=out)
     return [g for g in grads if g is not None]
 
 
-messages_op = fused_operator("aggregate_messages", 6, _messages, _messages_fake, _gradients, reference.messages)
+messages_op = fused_operator("aggregate_messages", 7, _messages, _messages_fake, _gradients, reference.messages)
