@@ -49,15 +49,10 @@ def _has_reverse(edge_index: Tensor, present: Tensor, nodes: int) -> Tensor:
 def same_values(first: Tensor | None, second: Tensor | None) -> bool:
     if first is None or second is None:
         return first is second
-    if (first.shape, first.dtype, first.device, first.layout) != (
-        second.shape,
-        second.dtype,
-        second.device,
-        second.layout,
-    ):
+    if any(getattr(first, name) != getattr(second, name) for name in ("shape", "dtype", "device", "layout")):
         return False
     if first.layout != torch.strided:
         return all(map(same_values, sparse_edges(first), sparse_edges(second)))
-    if first.is_cpu and not first.is_floating_point() and first.numel() > 1 << 16:
+    if first.is_cpu and not first.is_floating_point():
         return bool((first.numpy() == second.numpy()).all())  # vectorised, unlike torch.equal
     return torch.equal(first, second)

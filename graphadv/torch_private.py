@@ -67,6 +67,11 @@ def empty_subclass(kind: type[Tensor]) -> Any:
     return Tensor._make_subclass(kind, _NO_VALUES)
 
 
+def in_custom_function() -> bool:
+    """Whether this runs inside the `forward` of an `autograd.Function`, as under a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def count_of_writes(tensor: Tensor) -> int:
     return tensor._version
 

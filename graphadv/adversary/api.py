@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from graphadv.batch import GraphBatch
 from graphadv.data.checks import check_inputs
-from graphadv.edges import same_values
+from graphadv.memo import Memo
 from graphadv.nn.base import Model, Prediction
 from graphadv.nn.wrapper import OPTIONAL, Wrapper
 from graphadv.registry import OBJECTIVES, part
@@ -36,7 +36,7 @@ class Adversary:
         self.settings, self.output, self.calls = AdversarySettings.of(settings), output, 0
         self.model = model if isinstance(model, Model) else Wrapper(model, backend=self.settings.backend)
         self._general: Any = None
-        self._last: tuple[list[Tensor | None], GraphBatch] | None = None
+        self._memo, self._connected = Memo(), not self.settings.moves_edges
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         """λ times the consistency loss on a fresh perturbation of the model's input."""
@@ -85,18 +85,17 @@ class Adversary:
         edge_attr: Tensor | None = None,
     ) -> GraphBatch:  # fmt: skip
         """Checks and sorts a graph once, for as long as the same one comes again."""
-        given = [edge_index, edge_weight, edge_attr, batch]
-        if self._last is not None and all(map(same_values, given, self._last[0])):
-            x = self.model.read(x, edge_index, batch)
-            if x.shape[0] == self._last[1].adjacency.graph.num_targets:
-                return replace(self._last[1], x=x)
-        check_inputs(x, edge_weight, edge_attr)
-        kept = [None if tensor is None else tensor.detach().clone() for tensor in given]
-        graph = self.model.graph(x, *kept).coalesce(self.model.dtype, self.settings.eps)
-        if self._last is None and self.settings.moves_edges:
-            self.model.connect(graph)
-        self._last = kept, graph
-        return graph
+
+        def build(nodes: int | None, *edges: Any) -> GraphBatch:
+            check_inputs(x, edge_weight, edge_attr)
+            graph = self.model.graph(x, *edges).coalesce(self.model.dtype, self.settings.eps)
+            if not self._connected:
+                self.model.connect(graph)
+                self._connected = True
+            return replace(graph, x=None)
+
+        graph = self._memo(build, None if x is None else x.shape[0], edge_index, edge_weight, edge_attr, batch)
+        return replace(graph, x=self.model.read(x, edge_index, batch))
 
 
 def _usual(bound: inspect.BoundArguments) -> tuple[list[Any], dict[str, Any]] | None:

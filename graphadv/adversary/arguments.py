@@ -18,6 +18,7 @@ from torch_geometric.nn import MessagePassing
 
 from graphadv.adversary.relations import Edges, Relation
 from graphadv.batch import GraphBatch, View
+from graphadv.memo import Memo
 from graphadv.nn.base import Model, Prediction
 from graphadv.settings import AdversarySettings
 from graphadv.swap.base import NotAccelerated
@@ -67,6 +68,7 @@ class AnyArguments(Model):
         super().__init__(backend=settings.backend)
         self.module, self.settings, self.pick = module, settings, pick
         self.unreported: set[nn.Module] | None = None  # the layers that ran, until a perturbed pass has been seen
+        self.memos: dict[int, Memo] = {}  # each relation's sorted graph
 
     def clean_pass(self, arguments: inspect.BoundArguments, key: int) -> Prediction:
         named = dict(tensors(arguments.arguments))
@@ -88,23 +90,14 @@ class AnyArguments(Model):
             group = next((group for group in groups if len(group) == 1 and edges.is_reverse_of(group[0])), [])
             groups += [] if group else [group]
             group.append(edges)
-        relations = [Relation(group, self.settings, self.dtype, noise_key(key, at)) for at, group in enumerate(groups)]
+        relations = [
+            Relation(group, self.settings, self.dtype, noise_key(key, at), self.memos.setdefault(at, Memo()))
+            for at, group in enumerate(groups)
+        ]
         features = _features(arguments) if self.settings.moves_features else []
         x = torch.cat([each.flatten() for each in features]) if features else out.new_zeros(0)
         self.unreported = ran if self.unreported is None else self.unreported
-        first = relations[0].graph
-        call = Call(
-            x,
-            None,
-            None,
-            None,
-            None,
-            first.adjacency,
-            first.coalesced,
-            arguments=arguments,
-            features=features,
-            relations=relations,
-        )
+        call = Call(**vars(relations[0].graph) | {"x": x}, arguments=arguments, features=features, relations=relations)
         return Prediction(call.view(), out)
 
     def perturbation(self, make: Any, graph: Any, settings: AdversarySettings, key: int) -> Any:

@@ -11,6 +11,7 @@ from graphadv.batch import GraphBatch, View
 from graphadv.data.checks import check_eps, check_inputs
 from graphadv.edges import same_values, sparse_edges
 from graphadv.handover import Handover
+from graphadv.memo import Memo
 from graphadv.settings import AdversarySettings
 from graphadv_kernels import Adjacency, Graph
 
@@ -33,9 +34,10 @@ class Edges:
         return edge_index.long(), torch.ones_like(edge_index[0], dtype=torch.float32) if weight is None else weight
 
     def is_reverse_of(self, other: "Edges") -> bool:
+        if not (self.bipartite and other.bipartite and self.size == other.size[::-1]):
+            return False
         (ends, weight), (other_ends, other_weight) = self.listed(), other.listed()
-        paired = self.bipartite and other.bipartite and self.size == other.size[::-1]
-        return paired and same_values(ends, other_ends.flip(0)) and same_values(weight, other_weight)
+        return same_values(ends, other_ends.flip(0)) and same_values(weight, other_weight)
 
 
 class Relation:
@@ -45,7 +47,9 @@ class Relation:
     has one, so that the two move together. Its candidates are drawn here, as edges of weight 0.
     """
 
-    def __init__(self, types: list[Edges], settings: AdversarySettings, dtype: torch.dtype, key: int) -> None:
+    def __init__(
+        self, types: list[Edges], settings: AdversarySettings, dtype: torch.dtype, key: int, memo: Memo
+    ) -> None:
         self.types, self.settings, first = types, settings, types[0]
         (ends, weight), nodes, eps = first.listed(), first.size[0], settings.eps
         self.count, self.unweighted = len(weight), bool((weight == 1).all())
@@ -61,9 +65,16 @@ class Relation:
             weight = F.pad(weight, (0, new.shape[1])).repeat(len(types))
             eps = torch.cat([eps, absent.expand(new.shape[1])]).repeat(len(types))
             nodes, self.settings = sum(first.size), replace(settings, candidates=0)
-        adjacency = Adjacency(Graph(ends, nodes, settings.backend), weight)
-        graph = GraphBatch(None, ends, weight, None, None if first.bipartite else first.batches[0], adjacency)
-        graph = graph.coalesce(dtype, eps)
+
+        def build(ends: Tensor, weight: Tensor, batch: Tensor | None, nodes: int, dtype: torch.dtype) -> GraphBatch:
+            adjacency = Adjacency(Graph(ends, nodes, settings.backend), weight)
+            return GraphBatch(None, ends, weight, None, batch, adjacency).coalesce(dtype, eps)
+
+        graph = (
+            build(ends, weight, None, nodes, dtype)
+            if first.bipartite
+            else memo(build, ends, weight, first.batches[0], nodes, dtype)
+        )
         assert graph.coalesced is not None
         self.graph = replace(graph, coalesced=graph.coalesced._replace(unweighted=self.unweighted))
         self.halves = self._halves() if first.bipartite else []

@@ -20,6 +20,7 @@ from graphadv.swap.messages import Message
 from graphadv.swap.shortcuts import shortcut
 from graphadv.swap.views import is_pygs_own, obstacle, view
 from graphadv.swap.weighted import along, ids_of
+from graphadv.torch_private import in_custom_function
 from graphadv_kernels import Graph
 from graphadv_kernels.runtime.backends import resolve_backend
 from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
@@ -70,6 +71,11 @@ class Call:
     def run(self) -> Any:
         if not self.tensors:
             return self.stock()
+        if self.handovers and in_custom_function() and any(map(_is_ascending, self.handovers)):
+            raise ValueError(
+                f"{type(self.layer).__name__} runs in a reentrant checkpoint or a custom autograd.Function, which "
+                "hides the edges' gradient from the adversary; pass use_reentrant=False, or checkpoint only in training"
+            )
         layer, cache = self.layer, self.layer.graphs
         backend, notes = resolve_backend(cache.backend, self.tensors[0].device), cache.notes(layer)
         weighted = bool(self.handovers) or self.weight is not None or self.outer is not None
@@ -140,6 +146,12 @@ def parameters(forward: Callable[..., Any]) -> tuple[list[str], bool]:
     found = list(inspect.signature(forward).parameters.values())[1:]
     names = [each.name for each in found if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return names, any(each.name == "edge_weight" or each.kind == each.VAR_KEYWORD for each in found)
+
+
+def _is_ascending(handover: Handover) -> bool:
+    """Whether a gradient is wanted for weights that the model does not pass on itself."""
+    weight = handover.adjacency.weight
+    return weight is not None and weight.requires_grad and weight is not handover.edge_weight
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,9 @@ types, and its Python takes as long as the kernels do on a small graph. Each fun
 to recording.
 """
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +15,8 @@ import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from graphadv.swap.edge_lists import Edges
+from graphadv.memo import Memo
 from graphadv.swap.ends import Ends
-from graphadv.swap.graphs import Snapshot
 from graphadv.swap.helpers import gcn_norm
 from graphadv.swap.lazy import Lazy
 from graphadv.swap.linear import added, hop_and_project, is_plain, project
@@ -104,7 +105,7 @@ def _simplified(layer: Any, route: Route, x: Tensor, root: Any, named: dict[str,
     """SGConv and SSGConv. With `cached=True` the hops are kept, unless they are less work than comparing `x`."""
     edges, weight = route.edges, named.get("edge_weight")
 
-    def hops(x: Tensor) -> Tensor:
+    def hops(x: Tensor, *_: Any) -> Tensor:
         hop = _normalised(layer, route, x, named)
         mean = layer.alpha * x if isinstance(layer, pyg.SSGConv) else None
         for _ in range(layer.K):
@@ -116,17 +117,8 @@ def _simplified(layer: Any, route: Route, x: Tensor, root: Any, named: dict[str,
     keeps = layer.cached and not edges.weighted and layer.K * edges.count * layer.out_channels > x.numel()
     if not keeps or edges.scope.static or any(isinstance(each, Lazy) or each.requires_grad for each in inputs):
         return hop_and_project(hops, layer.lin, x, edges.scope.backend)
-    key = id(layer), layer.K, layer.add_self_loops, layer.flow, getattr(layer, "alpha", None)
-    return project(layer.lin, _remembered(edges, key, inputs, lambda: hops(x)), edges.scope.backend)
-
-
-def _remembered(edges: Edges, key: Any, inputs: list[Tensor], compute: Callable[[], Any]) -> Any:
-    """`compute()`, which depends on the edges and the inputs alone."""
-    key = key, len(inputs), torch.is_autocast_enabled(edges.device.type)
-    kept = edges.memo.get(key)
-    if kept is None or not all(old.matches(new, new.is_cpu) for old, new in zip(kept[0], inputs, strict=True)):
-        kept = edges.memo[key] = [Snapshot(each) for each in inputs], compute()
-    return kept[1]
+    options = layer.K, layer.add_self_loops, layer.flow, getattr(layer, "alpha", None)
+    return project(layer.lin, edges.kept(("hops", id(layer)), Memo)(hops, x, weight, options), edges.scope.backend)
 
 
 def _sage(layer: Any, route: Route, x: Tensor, root: Tensor | None, named: dict[str, Any]) -> Tensor:
@@ -175,9 +167,9 @@ def _relational(layer: Any, route: Route, x: Tensor, root: Tensor | None, named:
         return None
     if layer.num_bases is not None:
         weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
-    graph = route.graph(x)
-    key = "types", route.into, graph.num_sources, graph.num_targets, layer.num_relations
-    typed = _remembered(route.edges, key, [types], lambda: TypedEdges(graph, types, layer.num_relations))
+    graph = copy.copy(route.graph(x))  # what is kept for a graph must not keep it alive
+    memo = route.edges.kept(("types", route.into, graph.num_sources, graph.num_targets), Memo)
+    typed = memo(partial(TypedEdges, graph), types, layer.num_relations)
     out = typed.transform(x, weight, route.edges.weight, route.mean)
     return added(added(out, None if layer.root is None else root @ layer.root), layer.bias)
 

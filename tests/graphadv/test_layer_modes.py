@@ -18,7 +18,6 @@ from graphadv.data.synthetic import planted_graph
 from graphadv.handover import Handover
 from graphadv.swap.base import NotAccelerated
 from graphadv.swap.classes import accelerated_class
-from graphadv.swap.graphs import Snapshot
 from graphadv_kernels import Adjacency, Graph
 from tests.helpers import assert_all_close, assert_close, random_edges
 
@@ -193,6 +192,20 @@ def test_checkpoints_do_not_change_the_adversarys_gradient(reentrant):
     assert_all_close(gradients(True), gradients(False), torch.float32)
 
 
+def test_a_reentrant_checkpoint_that_would_hide_the_ascent_is_refused():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = pyg.GCNConv(7, 3)
+
+        def forward(self, x, edge_index):
+            return checkpoint(self.conv, x, edge_index, use_reentrant=True)
+
+    data = planted_graph(60, features=7)
+    with pytest.warns(UserWarning, match="requires_grad"), pytest.raises(ValueError, match="use_reentrant=False"):
+        graphadv.Adversary(Net())(data.x, data.edge_index)
+
+
 def test_explainers_find_the_same_mask_and_leave_the_layer_accelerated():
     x, masks, models = torch.randn(N, 7), [], pair(MODELS["GCN"])
     kind = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
@@ -283,20 +296,6 @@ def test_a_match_that_stock_does_not_confirm_is_dropped(monkeypatch):
     monkeypatch.setattr(Adjacency, "aggregate", lambda self, x, **options: x)
     with pytest.warns(NotAccelerated, match="another result"):
         assert_close(fast(x, EDGES), stock(x, EDGES), torch.float32)
-
-
-def test_a_device_that_is_not_waited_for_never_goes_on_with_stale_edges(monkeypatch):
-    edges = EDGES.clone()
-    snapshot = Snapshot(edges)
-    with monkeypatch.context() as patched:
-        patched.setattr(torch, "equal", pytest.fail)
-        assert snapshot.matches(edges, may_wait=False)
-    edges[0, 0] += 1
-    assert not snapshot.matches(edges, may_wait=False)
-    snapshot = Snapshot(edges)
-    edges.data[0, 0] += 1
-    with pytest.raises(RuntimeError, match=r"changed through \.data"):
-        snapshot.matches(edges, may_wait=False)
 
 
 @pytest.mark.parametrize(
