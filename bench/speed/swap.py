@@ -52,10 +52,10 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-def subject(kind: str, name: str, device: str) -> tuple[nn.Module, Callable[[Any], Job]]:
-    """A stock model or layer, and its pass. On molecules, a job makes one on each of ten new batches of 32."""
+def subject(kind: str, name: str, device: str, batch_size: int = 32) -> tuple[nn.Module, Callable[[Any], Job]]:
+    """A stock model or layer, and its pass. On molecules, a job makes one on each of ten new batches."""
     torch.manual_seed(0)
-    batches = list(itertools.islice(DataLoader(molecules(), 32), 10)) if name == "molecules" else [graph(name)]
+    batches = list(itertools.islice(DataLoader(molecules(), batch_size), 10)) if name == "molecules" else [graph(name)]
     width = 8 if tiny() else 128 if name in GRAPHS[2:] and kind in MODELS else 64
     inputs = [Inputs.drawn(batch.edge_index.to(device), batch.num_nodes, width) for batch in batches]
     if kind in MODELS:
@@ -82,8 +82,8 @@ def accelerated_pass(kind: str, name: str, device: str) -> Job:
     return job(graphadv.accelerate(stock))
 
 
-def compared(kind: str, name: str, device: str, compiled: bool) -> Row:
-    stock, job = subject(kind, name, device)
+def compared(kind: str, name: str, device: str, compiled: bool, batch_size: int) -> Row:
+    stock, job = subject(kind, name, device, batch_size)
     jobs = {"ours": job(graphadv.accelerate(copy.deepcopy(stock))), "PyG": job(stock)}
     if compiled:
         torch.compiler.reset()
@@ -102,10 +102,12 @@ def compared(kind: str, name: str, device: str, compiled: bool) -> Row:
     return row
 
 
-def comparisons(kinds: Sequence[str], graphs: Sequence[str], device: str, compiled: bool) -> Iterator[Row]:
+def comparisons(
+    kinds: Sequence[str], graphs: Sequence[str], device: str, compiled: bool, batch_size: int = 32
+) -> Iterator[Row]:
     fair_allocator()
     warnings.filterwarnings("ignore", ".* runs as stock PyG")
-    return (compared(kind, name, device, compiled) for name, kind in itertools.product(graphs, kinds))
+    return (compared(kind, name, device, compiled, batch_size) for name, kind in itertools.product(graphs, kinds))
 
 
 def accelerated(device: str) -> list[Row]:
@@ -119,13 +121,15 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", help=f"of {', '.join(MODELS | LAYERS)}; by default the layers on kernels")
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=GRAPHS[2:])
     parser.add_argument("--eager", action="store_true", help="leave out compiled PyG, which is slow to compile")
+    parser.add_argument("--batch-size", type=int, default=32, help="of molecules")
     parser.add_argument("--device", default=DEVICE)
     options = parser.parse_args()
     if unknown := set(options.kinds) - set(MODELS | LAYERS):
         parser.error(f"unknown model or layer {unknown.pop()!r}")
     print(hardware(options.device))
     ratios: list[float] = []
-    for row in comparisons(options.kinds or list(ON_KERNELS), options.graphs, options.device, not options.eager):
+    kinds = options.kinds or list(ON_KERNELS)
+    for row in comparisons(kinds, options.graphs, options.device, not options.eager, options.batch_size):
         print("\n".join(markdown([row]).splitlines()[2 if ratios else 0 :]), flush=True)
         ratios.append(row["speed"][0])
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}×")

@@ -97,7 +97,8 @@ class AnyArguments(Model):
         features = _features(arguments) if self.settings.moves_features else []
         x = torch.cat([each.flatten() for each in features]) if features else out.new_zeros(0)
         self.unreported = ran if self.unreported is None else self.unreported
-        call = Call(**vars(relations[0].graph) | {"x": x}, arguments=arguments, features=features, relations=relations)
+        first: Any = vars(relations[0].graph) | {"x": x}
+        call = Call(**first, arguments=arguments, features=features, relations=relations)
         return Prediction(call.view(), out)
 
     def perturbation(self, make: Any, graph: Any, settings: AdversarySettings, key: int) -> Any:

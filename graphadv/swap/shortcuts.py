@@ -105,7 +105,7 @@ def _simplified(layer: Any, route: Route, x: Tensor, root: Any, named: dict[str,
     """SGConv and SSGConv. With `cached=True` the hops are kept, unless they are less work than comparing `x`."""
     edges, weight = route.edges, named.get("edge_weight")
 
-    def hops(x: Tensor, *_: Any) -> Tensor:
+    def hops(x: Tensor, *compared: Any) -> Tensor:
         hop = _normalised(layer, route, x, named)
         mean = layer.alpha * x if isinstance(layer, pyg.SSGConv) else None
         for _ in range(layer.K):

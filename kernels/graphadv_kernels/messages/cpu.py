@@ -1,6 +1,6 @@
 """Elementwise messages in Numba."""
 
-# mypy: disable-error-code="valid-type"
+# mypy: disable-error-code="valid-type, index"
 
 from collections.abc import Callable
 from typing import Any
