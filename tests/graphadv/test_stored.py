@@ -49,4 +49,4 @@ def test_a_checkpoint_continues_under_the_defaults_that_it_began_with(folder, da
     result = train(data, hidden=7, checkpoint=path)
     assert result.settings | {"checkpoint": None} == whole.settings
     assert result.history == [pytest.approx(record) for record in whole.history]
-    assert_close(result.model(data.x, data.edge_index), data.logits)
+    assert_close(result.model(data.x, data.edge_index), data.logits, torch.float32)  # sums depend on the threads
