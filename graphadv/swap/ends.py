@@ -8,8 +8,9 @@ from torch import Tensor
 
 from graphadv.swap.base import Unserved
 from graphadv.swap.edge_lists import Edges
+from graphadv.swap.expressions import OnEdges
 from graphadv.swap.lazy import Lazy, real
-from graphadv.swap.messages import Message, OnEdges
+from graphadv.swap.messages import Message
 from graphadv.swap.weighted import Weighted
 
 

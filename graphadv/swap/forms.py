@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphadv.swap.messages import Message
 from graphadv.swap.route import Route
 from graphadv.swap.scores import attended
-from graphadv.swap.terms import per_edge, split_factors, split_terms
+from graphadv.swap.terms import Terms, per_edge, split_factors, split_terms
 from graphadv_kernels import aggregate_extreme, aggregate_messages
 
 
@@ -26,8 +27,8 @@ def total(message: Message, route: Route, factors: list[Message]) -> Tensor:
             total(a, route, factors) if isinstance(a, Message) else a * route.counts(message, factors) for a in args
         )
         return message.func(*sums)
-    if op in ("view", "sum", "sum last", "neg") and all(map(per_edge, factors)) and _gathers(message):
-        return message.func(total(args[0], route, factors))
+    if op in ("view", "sum", "sum last", "neg", "cat") and all(map(per_edge, factors)) and _gathers(message):
+        return message.func(*(total(part, route, factors) for part in message.parts))
     if op == "linear" and all(map(per_edge, factors)) and _gathers(message):
         out = message.func(total(args[0], route, factors), args[1])
         return out if args[2] is None else out + args[2] * route.counts(message, factors)
@@ -65,15 +66,19 @@ def _product(message: Message, route: Route, factors: list[Message]) -> Tensor |
 
 def _elementwise(message: Message, value: Message | None, route: Route, factors: list[Message]) -> Tensor | None:
     """act(gain[i] · x[j] + edge[e] + target[i]) · value[j]."""
-    if message.op not in ("relu", "sigmoid", "tanh") or message.axis != 0 or not all(map(per_edge, factors)):
+    activation = message.op if message.op in ("relu", "sigmoid", "tanh") else None
+    if (activation is None and value is None) or message.axis != 0 or not all(map(per_edge, factors)):
         return None
-    terms = split_terms(message.parts[0], route.into, with_gain=True)
+    inner, sent = message.parts[0] if activation else message, None if value is None else value.on_nodes()
+    terms = split_terms(inner, route.into, with_gain=True)
+    if terms is None and sent is not None and not _gathers(inner):  # a filter for each edge
+        terms = Terms(torch.zeros_like(sent), None, inner.value(), None)
     if terms is None:
         return None
     x, scale = terms.source, route.scale(factors)
-    rest: dict[str, Any] = {"gain": terms.gain, "value": None if value is None else value.on_nodes()}
+    rest: dict[str, Any] = {"gain": terms.gain, "value": sent}
     weight = None if scale is None else scale[:, 0]
-    return route.averaged(aggregate_messages(route.graph(x), x, terms.edge, terms.target, message.op, weight, **rest))
+    return route.averaged(aggregate_messages(route.graph(x), x, terms.edge, terms.target, activation, weight, **rest))
 
 
 def extreme(message: Message, route: Route, how: str) -> Tensor | None:

@@ -48,7 +48,7 @@ class Lazy(Tensor):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("new_zeros", "new_ones", "new_empty", "new_full") and isinstance(args[0], Lazy):
             return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
-        for arg in args:
+        for arg in args[0] if name == "cat" and args else args:
             if isinstance(arg, Lazy) and arg.scope.stand_ins:
                 # That is also how an autograd.Function shows, which would give a stand-in no gradient.
                 if arg.with_grad != torch.is_grad_enabled() and arg.dtype.is_floating_point:

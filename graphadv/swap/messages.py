@@ -1,58 +1,26 @@
 """Stand-ins for values on edges. They record what a layer computes, and run none of it."""
 
 import math
-import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphadv.swap.base import Unserved
 from graphadv.swap.edge_lists import Edges
+from graphadv.swap.expressions import Expression
 from graphadv.swap.lazy import Lazy
-from graphadv.torch_private import count_of_writes
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _ACTIVATIONS = {"relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "elu", "neg"}
 
 
-class OnEdges(Lazy):
-    """In `dims`, -1 marks the dimension of the edges, whose number may take a pass over them to find."""
+class Message(Expression):
+    """Each operation that it understands gives another message."""
 
-    def __init__(self, edges: Edges, dims: tuple[int, ...], dtype: torch.dtype) -> None:
-        super().__init__(edges.scope, dims, dtype, edges.device)
-        self.edges, self.axis = edges, dims.index(-1)
-
-    @property
-    def shape(self) -> Any:  # type: ignore[override]
-        return torch.Size((*self.dims[: self.axis], self.edges.count, *self.dims[self.axis + 1 :]))
-
-
-class Message(OnEdges):
-    """`func(*args)`, where `args` are other messages and constants; a "gather" of `nodes`; or a known "value".
-
-    `side` is a row of the index if the message depends on nothing but the nodes in that row.
-    """
-
-    side: int | None = None
-    nodes: Any = None
-    slope = 0.0
-
-    def __init__(self, edges: Edges, op: str, dims: Any, dtype: torch.dtype, func: Any = None, *args: Any) -> None:
-        super().__init__(edges, dims, dtype)
-        self.op, self.func, self.args = op, func, args
-        self.users: list[weakref.ref[Message]] = []
-        self.parts = [arg for arg in args if isinstance(arg, Message)]
-        self.inputs: list[tuple[Tensor, int]] = []
-        for part in self.parts:
-            part.users.append(weakref.ref(self))
-        for arg in args:
-            self.watch(arg.result if isinstance(arg, Message) else arg)
-        if op != "softmax" and len({part.side for part in self.parts}) == 1:
-            self.side = self.parts[0].side
+    parts: list["Message"]
 
     @staticmethod
     def of(edges: Edges, values: Tensor, axis: int = 0) -> "Message":
@@ -60,63 +28,11 @@ class Message(OnEdges):
         known.result = values
         return known
 
-    def watch(self, value: Any) -> None:
-        if isinstance(value, Tensor) and not self.scope.static and not value.is_inference():
-            self.inputs.append((value, count_of_writes(value)))
-
-    def check_inputs(self) -> None:
-        if any(count_of_writes(tensor) != count for tensor, count in self.inputs):
-            raise Unserved("it changes a tensor in place that its messages are made of")
-        for part in self.parts:
-            part.check_inputs()
-
-    def compute(self) -> Tensor:
-        if self.side is not None and math.prod(self.dims) > -self.widest():  # narrower than what it is made of
-            return self.on_nodes().index_select(self.axis, self.edges.index[self.side])
-        if self.op == "gather":
-            return self.nodes.index_select(self.axis, self.edges.index[self.side])
-        if (pair := self.dot_product()) and len(self.dims) <= 2:
-            first, second = (part.on_nodes() for part in sorted(pair, key=lambda part: part.side or 0))
-            return self.edges.plain((len(first), len(second)), 1).edge_dot(first, second).to(self.dtype)
-        return self.func(*(arg.value() if isinstance(arg, Message) else arg for arg in self.args))
-
-    def release(self) -> Tensor:
-        """What was recorded from this message is computed first, as the caller may go on to change it."""
-        for reference in self.users:
-            if (user := reference()) is not None and user.op != "value":
-                user.release()
-        self.check_inputs()
-        self.result = self.value()
-        self.op, self.side, self.args, self.nodes, self.func = "value", None, (), None, None
-        self.parts, self.inputs = [], []
-        return self.result
-
-    def widest(self) -> int:
-        return max([-math.prod(self.dims), *(part.widest() for part in self.parts)])
-
-    def dot_product(self) -> "list[Message] | None":
-        """The two ends, if this is ⟨a[j], b[i]⟩."""
-        if self.op != "sum last" or self.parts[0].op != "mul":
-            return None
-        pair = self.parts[0].parts
-        return pair if {part.side for part in pair} == {0, 1} and pair[0].dims == pair[1].dims else None
-
-    def on_nodes(self, guarded: bool = False) -> Tensor:
-        """A one-sided message, computed for each node instead of each edge."""
-        if self.op != "gather":
-            return self.func(*(arg.on_nodes(True) if isinstance(arg, Message) else arg for arg in self.args))
-        if not guarded or math.prod(self.dims) != -1:
-            return self.nodes
-        # A node without edges may have a factor such as 1 / 0, which no stock message would ever see.
-        nodes, ids = self.nodes, self.edges.index[self.side]
-        if self.edges.weighted:
-            return nodes.nan_to_num(1, 1, 1)
-        unused = self.edges.kept(("unused", self.side, nodes.numel()), lambda: _absent(ids, nodes.numel()))
-        return nodes.masked_fill(unused.view(nodes.shape), 1)
-
     def defer(self, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if name in _ARITHMETIC and len(args) == 2 and not kwargs:
             return self._arithmetic(name, func, args)
+        if name == "cat" and "out" not in kwargs:
+            return self._joined(*args, *kwargs.values())
         if args[0] is not self or kwargs.get("inplace") or "out" in kwargs:
             return None
         if name in _ACTIVATIONS:
@@ -132,12 +48,42 @@ class Message(OnEdges):
             return None
         if name == "linear" and len(self.dims) > 1 and not kwargs:
             return self._linear(*args[1:]) if args[1].shape[1:] == self.dims[-1:] else None
+        if name in ("matmul", "mm") and len(self.dims) > 1 and not kwargs:
+            fits = _is_plain(args[1]) and args[1].shape[:-1] == self.dims[-1:]
+            return self._linear(args[1].t()) if fits else None
+        if name == "__getitem__" and _is_new_axis(args[1]):
+            return self._reshaped("unsqueeze", None, [-1 if args[1][0] is ... else 1])
+        if kwargs.get("keepdim") and len(options := [*args[1:], *kwargs.values()]) == 2 and name in ("sum", "mean"):
+            dim = kwargs.get("dim", options[0])
+            return (
+                None if (out := self._reshaped(name, func, [dim])) is None else out._reshaped("unsqueeze", None, [dim])
+            )
         return self._reshaped(name, func, [*args[1:], *kwargs.values()])
 
+    def _joined(self, parts: Any, dim: Any = 0) -> "Message | None":
+        """Messages, and tensors with a row for each edge, side by side."""
+        if self.axis != 0 or len(self.dims) < 2 or dim not in (-1, len(self.dims) - 1):
+            return None
+        rows = self.edges.count, *self.dims[1:-1]
+        for part in parts:
+            known = part.edges is self.edges and part.axis == 0 if isinstance(part, Message) else _is_plain(part)
+            if not known or part.dtype != self.dtype or part.shape[:-1] != rows:
+                return None
+        parts = [part if isinstance(part, Message) else Message.of(self.edges, part) for part in parts]
+        dims = *self.dims[:-1], sum(part.dims[-1] for part in parts)
+        return Message(self.edges, "cat", dims, self.dtype, lambda *values: torch.cat(values, -1), *parts)
+
+    def _columns(self, values: Tensor) -> Any:
+        """Each part of a concatenation, with its columns of `values`."""
+        return zip(self.parts, values.split([part.dims[-1] for part in self.parts], -1), strict=True)
+
     def _linear(self, weight: Tensor, bias: Tensor | None = None) -> "Message":
-        """A product that narrows a sum is taken of each term, which may then be one of nodes."""
+        """Unless it widens, a product with a sum or a concatenation is taken of each part, which may be of nodes."""
+        if self.op == "cat" and self.side is None and len(weight) <= weight.shape[1]:
+            (first, columns), *rest = self._columns(weight)
+            return sum((part._linear(each) for part, each in rest), first._linear(columns, bias))
         both_ends = {part.side for part in self.parts if part.dims == self.dims} == {0, 1}
-        if self.op in ("add", "sub") and both_ends and len(weight) < weight.shape[1]:
+        if self.op in ("add", "sub") and both_ends and len(weight) <= weight.shape[1]:
             return self.func(self.parts[0]._linear(weight, bias), self.parts[1]._linear(weight))
         mixed = _autocast_dtype(self)
         dims, func = (*self.dims[:-1], len(weight)), partial(_linear_in, mixed)
@@ -160,6 +106,8 @@ class Message(OnEdges):
                 return None
             if name in ("sum", "mean"):
                 op = "sum last" if name == "sum" and dim == len(dims) - 1 else "sum"
+                if op == "sum last" and self.op == "cat":
+                    return reduce(torch.add, [part.sum(-1) for part in self.parts])  # type: ignore[return-value]
                 return self._then(op, dims[:dim] + dims[dim + 1 :], lambda values: func(values, dim))
             dims[dim:dim + (name == "squeeze" and dims[dim] == 1)] = [1] if name == "unsqueeze" else []  # fmt: skip
         else:
@@ -172,12 +120,14 @@ class Message(OnEdges):
             return Message(self.edges, name, self.dims, self.dtype, func, *args)
         back = self.axis - len(self.dims)  # where the edges are, counted from the end
         if not isinstance(other, Message):
-            if not isinstance(other, Tensor) or isinstance(other, Lazy) or other.layout != torch.strided:
+            if not _is_plain(other):
                 return None
             if other.dim() >= -back and other.shape[back] != 1:
                 if other.shape[back] != self.edges.count:
                     return None
                 other = Message.of(self.edges, other, other.dim() + back)
+            elif name == "mul" and self.op == "cat" and other.shape[-1:] == self.dims[-1:]:
+                return torch.cat([part * each for part, each in self._columns(other)], -1)  # type: ignore[return-value]
         elif other.edges is not self.edges or other.axis - len(other.dims) != back:
             return None
         shapes = self.dims, other.dims if isinstance(other, Message) else tuple(other.shape)
@@ -188,6 +138,16 @@ class Message(OnEdges):
         dims = tuple(two if one == 1 else one for one, two in pairs)
         dtype = torch.promote_types(self.dtype, other.dtype) if shapes[1] else self.dtype
         return Message(self.edges, name, dims, dtype, func, *((self, other) if args[0] is self else (other, self)))
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, Lazy) and value.layout == torch.strided
+
+
+def _is_new_axis(key: Any) -> bool:
+    """`[:, None]` or `[..., None]`."""
+    pair = type(key) is tuple and len(key) == 2 and key[1] is None
+    return pair and (key[0] is ... or (type(key[0]) is slice and key[0] == slice(None)))
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -201,10 +161,6 @@ def _linear_in(mixed: torch.dtype | None, x: Tensor, weight: Tensor, bias: Tenso
         return F.linear(x, weight, bias)
     with torch.autocast(x.device.type, mixed, enabled=mixed is not None):
         return F.linear(x, weight, bias)
-
-
-def _absent(ids: Tensor, nodes: int) -> Tensor:
-    return torch.ones(nodes, dtype=torch.bool, device=ids.device).index_fill_(0, ids.long(), False)
 
 
 class Weights(Message):

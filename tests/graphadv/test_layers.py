@@ -100,6 +100,31 @@ class Empty(pyg.GATConv):
     pass
 
 
+class Own(pyg.MessagePassing):
+    """A layer with any message of x_i, x_j, the edge's features and a softmax by target."""
+
+    def __init__(self, formula, width):
+        super().__init__("mean", node_dim=0)
+        self.formula, self.matrix = formula, nn.Parameter(torch.randn(width, width) / 4)
+        self.pair, self.gate = nn.Linear(2 * width, width), nn.Linear(2 * width, 1)
+        self.whole, self.bond = nn.Linear(2 * width + EDGE_WIDTH, width), nn.Linear(EDGE_WIDTH, width)
+
+    def forward(self, x, edge_index, edge_attr=None):
+        return self.propagate(edge_index, x=x, edge_attr=edge_attr)
+
+    def message(self, x_i, x_j, edge_attr, index, size_i):
+        return self.formula(self, x_i, x_j, edge_attr, lambda scores: softmax(scores, index, num_nodes=size_i))
+
+
+FORMULAS = {
+    "joined": lambda m, i, j, e, _: torch.cat([i, j * 2], dim=1),
+    "joined product": lambda m, i, j, e, _: m.pair(torch.cat([i, j - i], -1)).relu(),
+    "joined edges": lambda m, i, j, e, _: m.whole(torch.cat([e, i, j], -1)).tanh(),
+    "joined gate": lambda m, i, j, e, _: m.gate(torch.cat((i, j), 1)).tanh() * j,
+    "joined scores": lambda m, i, j, e, soft: soft((torch.cat([i, j], -1) * m.gate.weight).sum(-1).relu())[:, None] * j,
+    "kept dimension": lambda m, i, j, e, soft: soft((i * j).sum(dim=-1, keepdim=True)) * (j @ m.matrix),
+    "filter on edges": lambda m, i, j, e, _: j * m.bond(e),
+}
 PLAIN, ATTR, TYPE = (ON_KERNELS[name][1] for name in ("GCNConv", "GINEConv", "RGCNConv"))
 VARIANTS = {
     "Tutorial": (Tutorial, PLAIN),
@@ -124,8 +149,10 @@ VARIANTS = {
     "FastRGCNConv bases": (lambda w: pyg.FastRGCNConv(w, 3, RELATIONS, num_bases=2), TYPE),
     "GINConv max": (lambda w: pyg.GINConv(mlp(w, 3), aggr="max"), PLAIN),
 }
+VARIANTS |= {name: (partial(Own, each), ATTR if "edges" in name else PLAIN) for name, each in FORMULAS.items()}
 FUSED = ON_KERNELS | VARIANTS
 EVERY = FUSED | STOCK
+WIDE_EDGE_TERMS = {name for name, (_, call) in FUSED.items() if call is ATTR} - {"GINEConv"} | {"HEATConv"}
 
 
 def prepared(name):
@@ -170,7 +197,7 @@ def test_outputs_and_gradients_match_stock(name):
     assert reasons == (["no kernel computes its message"] if name in STOCK else [])
 
 
-@pytest.mark.parametrize("name", [name for name in FUSED if "edges" not in name and EVERY[name][1] is not ATTR])
+@pytest.mark.parametrize("name", [name for name in FUSED if name not in WIDE_EDGE_TERMS])
 def test_nothing_as_large_as_the_messages_is_kept(name):
     """With many edges, a tensor of edges × width would stand out among those saved for the backward pass."""
     make, call = EVERY[name]
