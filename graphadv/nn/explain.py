@@ -11,3 +11,7 @@ class EdgeMask(MessagePassing):
     def forward(self, weight: Tensor | None, edge_index: Tensor) -> Tensor:
         weight = torch.ones_like(edge_index[0], dtype=torch.float32) if weight is None else weight
         return self.explain_message(weight[:, None], None)[:, 0]
+
+    def propagate(self, *args: object, **kwargs: object) -> Tensor:
+        """Without one of its own, PyG would generate it, and leave the source in the temporary folder at every run."""
+        raise TypeError("an EdgeMask passes no messages")
