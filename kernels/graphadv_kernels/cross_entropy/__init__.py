@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphadv_kernels.cross_entropy import reference
 from graphadv_kernels.runtime.backends import bodies, sum_dtype
-from graphadv_kernels.runtime.dispatch import is_traced, needs_reference, two_way_backward
+from graphadv_kernels.runtime.dispatch import is_plain, two_way_backward
 from graphadv_kernels.runtime.memory import empty
 
 
@@ -40,9 +40,7 @@ def cross_entropy(logits: Tensor, target: Tensor, backend: str) -> Tensor:
 
 
 def _plain(backend: str, logits: Tensor, *others: Tensor) -> bool:
-    if needs_reference(logits, *others) or is_traced(logits, *others):
-        return True
-    return backend == "reference" or logits.dtype == torch.float16 or logits.numel() == 0
+    return is_plain(logits, *others) or backend == "reference" or logits.dtype == torch.float16 or logits.numel() == 0
 
 
 class _CrossEntropy(torch.autograd.Function):

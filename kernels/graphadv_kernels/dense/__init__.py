@@ -15,7 +15,7 @@ from torch import Tensor
 
 from graphadv_kernels.dense import reference
 from graphadv_kernels.runtime.backends import bodies, sum_dtype, widened
-from graphadv_kernels.runtime.dispatch import is_traced, needs_reference, two_way_backward
+from graphadv_kernels.runtime.dispatch import is_plain, two_way_backward
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.torch_private import onednn_linear
 
@@ -23,7 +23,6 @@ _CHUNK_BYTES = 3 << 20  # so much of a product is still in the cache for the nex
 # For fp32, torch's `mm` calls MKL, which uses half of the width of AMD's AVX-512 CPUs. Our own
 # products do not, and neither do oneDNN's, which are faster once the weight outgrows the cache.
 _AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_SMALL_WEIGHT = 128 * 128
 
 
 def dense(
@@ -46,7 +45,7 @@ def dense(
         weight = weight if weight.dtype == x.dtype else weight.to(x.dtype)
     if bias is not None:
         bias = (bias if bias.dtype == sum_dtype(x.dtype) else bias.to(sum_dtype(x.dtype))).contiguous()
-    if needs_reference(x, weight, bias) or is_traced(x, weight, bias):  # a compiler fuses these by itself
+    if is_plain(x, weight, bias):  # a compiler fuses these by itself
         x = reference.activated(x if weight is None else F.linear(x, weight), bias, relu, 0, 1, 0)
         return F.dropout(x, dropout) if dropout else x
     drop = round(dropout * 2**24)
@@ -74,10 +73,12 @@ def _wide_fp32(x: Tensor, backend: str) -> bool:
     return _AVX512 and backend == "cpu" and x.dtype == torch.float32
 
 
-def _is_small(weight: Tensor) -> bool:
-    """Whether it fits the cache, and still has the columns to fill most of a vector."""
-    height, width = weight.shape
-    return height * width <= _SMALL_WEIGHT and min(height, width) >= 12
+def _is_small(weight: Tensor, backend: str) -> bool:
+    """Whether our own kernels take the whole layer."""
+    if not _wide_fp32(weight, backend):
+        return False
+    (height, width), body = weight.shape, bodies("dense", backend)
+    return height * width <= body.SMALL and height >= body.NARROW and width >= body.NARROW
 
 
 def _product(x: Tensor, weight: Tensor, out: Tensor, backend: str) -> Tensor:
@@ -92,16 +93,15 @@ def _dense(x: Tensor, weight: Tensor | None, bias: Tensor | None, relu: bool, no
     out = empty(x.shape if weight is None else (x.shape[0], weight.shape[0]), x)
     if weight is None:
         body.activate(x, out, bias, None, relu, *noise, 0)
-        return out
-    own = _wide_fp32(x, backend) and _is_small(weight)
-    weight = (weight.t() if own else weight).contiguous()
-    for start, part, rows in _chunks(backend, out, x):
-        if own:
-            body.product(rows, weight, bias, relu, part)
-            if noise[0]:
-                body.activate(part, part, None, None, False, *noise, start)
-        elif (product := _product(rows, weight, part, backend)) is not part or bias is not None or relu or noise[0]:
-            body.activate(product, part, bias, None, relu, *noise, start)
+    elif _is_small(weight, backend):
+        body.layer(x, weight.contiguous(), bias, relu, *noise, out)
+    elif bias is not None and bias.dtype == x.dtype and not (relu or noise[0] or _wide_fp32(x, backend)):
+        torch.addmm(bias, x, weight.t(), out=out)
+    else:
+        weight = weight.contiguous()
+        for start, part, rows in _chunks(backend, out, x):
+            if (product := _product(rows, weight, part, backend)) is not part or bias is not None or relu or noise[0]:
+                body.activate(product, part, bias, None, relu, *noise, start)
     return out
 
 
@@ -127,14 +127,19 @@ class _Dense(torch.autograd.Function):
 
 def _fused_backward(ctx: Any, grad: Tensor, x: Any, weight: Any, out: Any) -> tuple[Any, Any, Any]:
     """A dropped output is 0, so after a ReLU the output `out` is its own mask."""
-    (drop, scale, key), (wants_x, _, wants_bias), backend = ctx.noise, ctx.needs_input_grad[:3], ctx.backend
-    body = bodies("dense", backend)
+    (wants_x, _, wants_bias, *_), backend = ctx.needs_input_grad, ctx.backend
+    body, noise = bodies("dense", backend), ctx.noise if out is None else (0, *ctx.noise[1:])
+    dx = empty((grad.shape[0], weight.shape[1]), grad) if wants_x and weight is not None else None
+    if weight is not None and _is_small(weight, backend) and (x is not None or not wants_bias):
+        x = None if x is None else x.contiguous()
+        dweight, dbias = body.gradients(grad, out, noise, x, weight.contiguous(), dx)
+        return dx, dweight, dbias if wants_bias else None
 
     def masked(start: int, part: Tensor, gate: Tensor | None) -> Tensor:
-        if gate is None and not drop:
+        if gate is None and not noise[0]:
             return part
         result = empty(part.shape, part)
-        body.activate(part, result, None, gate, False, drop if gate is None else 0, scale, key, start)
+        body.activate(part, result, None, gate, False, *noise, start)
         return result
 
     def added(summed: Tensor | None, term: Tensor) -> Tensor:
@@ -144,17 +149,15 @@ def _fused_backward(ctx: Any, grad: Tensor, x: Any, weight: Any, out: Any) -> tu
         whole = masked(0, grad, out)
         return whole, None, whole.sum(0) if wants_bias else None
     wide, dweight, dbias = _wide_fp32(grad, backend), None, None
-    own = wide and _is_small(weight)
-    dx = empty((grad.shape[0], weight.shape[1]), grad) if wants_x else None
-    weight = (weight if own else weight.t()).contiguous() if wants_x else None
+    transposed = weight.t().contiguous() if wants_x and backend == "cpu" else weight.t()
     for start, part, gate, rows, target in _chunks(backend, grad, out, x, dx):
         part = masked(start, part, gate)
-        if wants_x and own:
-            body.product(part, weight, None, False, target)
-        elif wants_x and (product := _product(part, weight, target, backend)) is not target:
+        if wants_x and (product := _product(part, transposed, target, backend)) is not target:
             target.copy_(product)
-        if rows is not None:
-            dweight = added(dweight, body.weight_gradient(part, rows.contiguous()) if wide else part.t() @ rows)
-        if wants_bias:
-            dbias = added(dbias, part.sum(0))
+        if rows is not None and wide:
+            term, sums = body.gradients(part, None, (0, 1, 0), rows.contiguous(), weight, None)
+        else:
+            term, sums = None if rows is None else part.t() @ rows, part.sum(0) if wants_bias else None
+        dweight = None if term is None else added(dweight, term)
+        dbias = added(dbias, sums) if wants_bias else None
     return dx, dweight, dbias

@@ -1,6 +1,6 @@
 """An operation whose first derivative is fused, and whose higher ones come from its reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,16 +41,24 @@ def fused_operator(
         if grad is None:
             return (None,) * (tensors + len(ctx.rest))
         if torch.is_grad_enabled():
-            # Fresh aliases keep the partial derivatives apart, as one input may depend on another.
-            inputs = [None if t is None else t.view_as(t) for t in saved[:tensors]]
-            out = reference(directions(ctx.rest[0])[0], *inputs, *ctx.rest[2:])
-            leaves: list[Any] = [t for t, want in zip(inputs, wanted, strict=True) if want]
-            found = iter(torch.autograd.grad(out, leaves, grad, create_graph=True))
-        else:
-            found = iter(backward_op(grad, list(saved), wanted, *ctx.rest))
+            incoming, options = directions(ctx.rest[0])[0], ctx.rest[2:]
+            grads = reference_gradients(lambda *t: reference(incoming, *t, *options), saved[:tensors], wanted, grad)
+            return *grads, *[None] * len(ctx.rest)
+        found = iter(backward_op(grad, list(saved), wanted, *ctx.rest))
         return *[next(found) if want else None for want in wanted], *[None] * len(ctx.rest)
 
     return Operator(name, forward, fake, save, backward)
+
+
+def reference_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Any], wanted: Sequence[bool], grad: Tensor
+) -> list[Tensor | None]:
+    """The wanted gradients of `function(*inputs)`, which can be differentiated again, and None for the others."""
+    # Fresh aliases keep the partial derivatives apart, as one input may depend on another.
+    inputs = [None if t is None else t.view_as(t) for t in inputs]
+    leaves = [t for t, want in zip(inputs, wanted, strict=True) if want]
+    found = iter(torch.autograd.grad(function(*inputs), leaves, grad, create_graph=True))
+    return [next(found) if want else None for want in wanted]
 
 
 def contiguous(*tensors: Tensor | None) -> list[Any]:

@@ -55,6 +55,11 @@ def eager_tensors(values: Iterable[Any]) -> list[Tensor] | None:
     return tensors
 
 
+def is_plain(*values: Any) -> bool:
+    """Whether an operation that registers no operator must run as plain PyTorch."""
+    return eager_tensors(values) is None and (needs_reference(*values) or is_traced(*values))
+
+
 def is_recorded() -> bool:
     """Whether `torch.jit.trace` or an ONNX export is recording a program that must run without us."""
     return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
