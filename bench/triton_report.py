@@ -22,11 +22,12 @@ from bench.speed.measure import Row, markdown
 from graphadv_kernels import Graph, aggregate, aggregate_extreme, aggregate_messages, attend, edge_softmax, sign_step_
 from graphadv_kernels.all_pairs import AbsentPairs
 from graphadv_kernels.all_pairs.codes import Box
+from graphadv_kernels.batch_norm import batch_norm
 from graphadv_kernels.candidates import merge_values, with_candidates
 from graphadv_kernels.cross_entropy import cross_entropy, sharpened
 from graphadv_kernels.dense import dense
 from graphadv_kernels.graph.coalesce import CoalescedGraph
-from graphadv_kernels.runtime.backends import bodies
+from graphadv_kernels.runtime.backends import bodies, sum_dtype
 from graphadv_kernels.step import graph_step_
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
@@ -84,9 +85,13 @@ def _call_everything(thorough: bool) -> None:
     for dtype, width in cases:
         x = torch.ones(64, width, dtype=dtype, requires_grad=True)
         dense(x, None, torch.ones(width), True, 0.5, "triton").sum().backward()
+        for training in (True, False):
+            norm = torch.nn.BatchNorm1d(width, dtype=sum_dtype(dtype)).train(training)
+            batch_norm(x, norm, True, "triton").sum().backward()
         cross_entropy(x, sharpened(x.detach(), 0.5, "triton")[0], "triton")
     Graph(graph.edge_index(), 64, "triton", check=False)
-    bodies("graph", "triton").group(*graph.edge_index(), 64, False)
+    with mock.patch("graphadv_kernels.graph.gpu.SORTED_AT_ONCE", 512):
+        bodies("graph", "triton").group(*graph.edge_index(), 64, False)
     merged = with_candidates(CoalescedGraph(graph, torch.ones(1024), False), 1.0, 1, torch.zeros(64, dtype=torch.long))
     merge_values(torch.ones(1024, 3), graph, merged.graph, 0)
     ids, weight = graph.incoming.col, torch.ones(1024)

@@ -46,7 +46,7 @@ class GraphBatch:
     batch: Tensor | None
     adjacency: Adjacency  # the same edges, sorted for the kernels
     coalesced: CleanEdges | None = None
-    graphs: int | None = None  # how many `batch` counts, where the host knows
+    known_members: Graph | None = None  # `members`, if the host has made it
     hops: Hops | None = None  # then the model gives outputs for the seeds alone
 
     def coalesce(self, dtype: torch.dtype, eps: Any) -> "GraphBatch":
@@ -73,14 +73,18 @@ class GraphBatch:
     @cached_property
     def members(self) -> Graph:
         """From the nodes to the graphs that they belong to."""
+        if self.known_members is not None:
+            return self.known_members
         graph = self.adjacency.graph
         nodes = torch.arange(graph.num_targets, device=graph.device)
         batch = torch.zeros_like(nodes) if self.batch is None else self.batch
-        shape: Any = (
-            graph.num_targets,
-            self.graphs or (batch.max() if torch.jit.is_tracing() else batch.max().item()) + 1,
-        )
-        return Graph(torch.stack([nodes, batch]), shape, graph.backend, check=self.graphs is None)
+        graphs: Any = (batch.max() if torch.jit.is_tracing() else batch.max().item()) + 1
+        return Graph(torch.stack([nodes, batch]), (graph.num_targets, graphs), graph.backend)
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """graphs × 1: how many nodes each has, but at least 1."""
+        return self.members.incoming.degrees().clamp(min=1)[:, None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,21 @@ from torch.utils._pytree import tree_leaves
 _NO_VALUES = torch.empty(0, device="cpu")
 
 
+def _modules(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()`, which names each and would show on a batch of small graphs, as `train()` would."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 @contextmanager
 def frozen(model: nn.Module, evaluating: bool = True) -> Iterator[None]:
     """No parameter gradients and, if `evaluating`, no dropout and no change to batch statistics."""
-    modules = list(model.modules())  # `train()` and `parameters()` would show on a batch of small graphs
+    modules = _modules(model)
     training = [module for module in modules if module.training and evaluating]
     parameters = (p for module in modules for p in module._parameters.values() if p is not None)
     learning = [p for p in parameters if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -36,20 +47,30 @@ def frozen(model: nn.Module, evaluating: bool = True) -> Iterator[None]:
 @contextmanager
 def statistics_kept(model: nn.Module) -> Iterator[bool]:
     """Batch norm uses the batch, but its running statistics stay as they are. Yields whether the model has any."""
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats]
+    norms = [m for m in _modules(model) if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats]
     for norm in norms:
-        norm.track_running_stats = False
+        vars(norm)["track_running_stats"] = False
     try:
         yield bool(norms)
     finally:
         for norm in norms:
-            norm.track_running_stats = True
+            vars(norm)["track_running_stats"] = True
 
 
 def twin(module: nn.Module, own_parameters: bool) -> Any:
     """A copy that shares the module's tensors, or all but its parameters."""
     held = (leaf for part in module.modules() for leaf in tree_leaves(vars(part)) if isinstance(leaf, torch.Tensor))
     return copy.deepcopy(module, {id(t): t for t in held if not (own_parameters and isinstance(t, nn.Parameter))})
+
+
+def copied_state(module: nn.Module) -> dict[str, Any]:
+    """A copy of `state_dict()`, with one launch for the tensors of each type."""
+    state = module.state_dict()
+    copies = {k: torch.empty_like(v) if isinstance(v, Tensor) else copy.copy(v) for k, v in state.items()}
+    for dtype in {v.dtype for v in state.values() if isinstance(v, Tensor)}:
+        names = [k for k, v in state.items() if isinstance(v, Tensor) and v.dtype == dtype]
+        torch._foreach_copy_([copies[k] for k in names], [state[k] for k in names])
+    return copies
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -1,6 +1,5 @@
 """`train_fast`, and the outer loop of Algorithm 1."""
 
-import copy
 import inspect
 import math
 import warnings
@@ -22,6 +21,7 @@ from graphadv.registry import OBJECTIVES, part
 from graphadv.settings import Settings
 from graphadv.storage.checkpoint import Checkpoint
 from graphadv.storage.result import Result, record_of
+from graphadv.torch_private import copied_state
 from graphadv.training import ranks
 from graphadv.training.average import Average
 from graphadv.training.devices import choose_device, own_random_state, seed_torch
@@ -145,11 +145,7 @@ class Trainer:
             return self.scorer.merit(record, early=record["epoch"] < self.ramp.settled)
 
         if not self.history or merit(record) > merit(self.history[self.best["epoch"]]):
-            state = self.average.model.state_dict().items()
-            self.best = {
-                "epoch": epoch,
-                "state": {k: v.clone() if isinstance(v, Tensor) else copy.copy(v) for k, v in state},
-            }
+            self.best = {"epoch": epoch, "state": copied_state(self.average.model)}
         self.history.append(record)
         return record
 
@@ -165,7 +161,6 @@ class Trainer:
                 stacklevel=4,
             )
         self.objective.finish(self.scorer)
-        self.scorer.calibrate()
         used = self.settings.describe()
         self.model.record = record_of(self.loader.dataset, used)
         return Result(self.model, self.scorer.final(), used["metric"], kept, self.history, used, interrupted)

@@ -50,7 +50,7 @@ class GraphBatches(Loader):
         )
 
         def cut(values: Tensor, at: Tensor, owner: Tensor, shift: Tensor) -> np.ndarray:
-            return values.numpy()[at.numpy()] + shift.numpy().astype(np.int32)[owner.numpy()]
+            return values.numpy().take(at.numpy()) + shift.numpy().astype(np.int32).take(owner.numpy())
 
         def joined(csr: CSR, twin: CSR | None = None) -> CSR:
             eid = None if csr.eid is None else torch.from_numpy(cut(csr.eid, edges, edge_owner, edge_shift))
@@ -64,7 +64,8 @@ class GraphBatches(Loader):
         graph = Graph.from_sorted(incoming, outgoing, pick(whole.graph.missing_loops, nodes), "cpu")
         values = {name: pick(getattr(whole, name), edges) for name in ("weight", "attr", "eps")}
         part = replace(whole, graph=graph, **values)
-        return Packed(pick(self.x, nodes), part, part.coalesce(), node_owner, len(ids))
+        members = Graph(torch.stack([torch.arange(len(nodes)), node_owner]), (len(nodes), len(ids)))
+        return Packed(pick(self.x, nodes), part, part.coalesce(), node_owner, members)
 
 
 def collate(dataset: Dataset, ids: Tensor) -> tuple[Any, ...]:

@@ -66,7 +66,7 @@ class Packed(NamedTuple):
     edges: SortedEdges
     coalesced: CleanEdges
     batch: Tensor | None = None
-    graphs: int | None = None
+    members: Graph | None = None
     hops: Hops | None = None
 
     def deliver(self, loader: Loader) -> GraphBatch:
@@ -80,7 +80,8 @@ class Packed(NamedTuple):
         x, adjacency = loader.narrowed(graph.x), Adjacency(base.graph, base.weight)
         return replace(
             graph, x=x, adjacency=CachedAdjacency(adjacency, x) if loader.model.built_in else adjacency,
-            coalesced=CleanEdges(base, merge.to(device, backend), unweighted, eps), graphs=self.graphs,
+            coalesced=CleanEdges(base, merge.to(device, backend), unweighted, eps),
+            known_members=self.members and self.members.to(device, backend),
             hops=hops and replace(hops, hop=moved(hops.hop, device)),
         )  # fmt: skip
 

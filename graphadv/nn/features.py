@@ -8,10 +8,10 @@ from torch import Tensor
 
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.dense import dense
-from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
+from graphadv_kernels.runtime.dispatch import is_plain
 from graphadv_kernels.runtime.memory import empty, moved
 
-_CACHED_VALUES = 1 << 17  # so many at a time keep the temporaries in the cache
+_CACHED_VALUES = 1 << 18  # so many at a time keep the temporaries in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,18 +49,16 @@ class Standardised:
     x: Any
     center: Tensor
     scale: Tensor
-
-    @property
-    def constants(self) -> Tensor:
-        return self.center.sign() * (self.scale == 0)
+    constants: Tensor  # those signs, and 0 for the other columns
+    origin: Tensor  # what a row of zeros reads as
 
     def to_dense(self) -> Tensor:
-        x, constants = self.x.to_dense(), self.constants
+        x = self.x.to_dense()
 
         def of(rows: Tensor) -> Tensor:
-            return torch.addcmul(constants, rows - self.center, self.scale)
+            return torch.addcmul(self.constants, rows - self.center, self.scale)
 
-        if not x.is_cpu or x.requires_grad or needs_reference(x) or is_traced(x):
+        if not x.is_cpu or x.requires_grad or is_plain(x) or x.numel() <= _CACHED_VALUES:
             return of(x).to(x.dtype)
         out, count = empty(x.shape, x), _CACHED_VALUES // x.shape[1] + 1
         for rows, into in zip(x.split(count), out.split(count), strict=True):
@@ -82,9 +80,8 @@ def linear(
 ) -> Tensor:
     """dropout(relu(x · weightᵀ + bias)), for features of any form."""
     if isinstance(x, Standardised):
-        scaled = weight * x.scale
-        offset = weight.mv(x.constants) - scaled.mv(x.center)
-        return linear(x.x, scaled, offset if bias is None else bias + offset, backend, relu, dropout)
+        bias = weight.mv(x.origin) if bias is None else bias.addmv(weight, x.origin)
+        return linear(x.x, weight * x.scale, bias, backend, relu, dropout)
     if not isinstance(x, SparseFeatures):
         return dense(x, weight, bias, relu, dropout, backend)
     device = weight.device.type

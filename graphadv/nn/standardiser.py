@@ -23,6 +23,17 @@ class Standardiser(nn.Module):
     def __init__(self, features: int) -> None:
         super().__init__()
         self.center, self.scale = nn.Buffer(torch.zeros(features)), nn.Buffer(torch.ones(features))
+        self.constants, self.origin, self.to_unit_size = (
+            nn.Buffer(torch.empty(features), persistent=False) for _ in range(3)
+        )
+        self.register_load_state_dict_post_hook(Standardiser._derive)
+        self._derive()
+
+    def _derive(self, *_: object) -> None:
+        """What every pass would otherwise compute from `center` and `scale`."""
+        self.constants.copy_(self.center.sign() * (self.scale == 0))
+        self.origin.copy_(self.constants - self.center * self.scale)
+        self.to_unit_size.copy_(self.scale * (len(self.scale) ** 0.5 / _SPREAD))
 
     def fit(self, x: Tensor, rows: Tensor, centered: bool) -> None:
         """From the rows in the mask `rows`."""
@@ -42,13 +53,10 @@ class Standardiser(nn.Module):
         scale = torch.where(spread > 0, _SPREAD / spread, 1) / torch.where(count > 0, size * limit, high - low)
         self.scale.copy_(torch.where(varies, scale, 0))
         self.center.copy_(torch.where(varies, (mean * limit + middle) * centered, low))
-
-    @property
-    def to_unit_size(self) -> Tensor:
-        return self.scale * (len(self.scale) ** 0.5 / _SPREAD)
+        self._derive()
 
     def forward(self, x: Features) -> Standardised:
-        return Standardised(x, self.center, self.scale)
+        return Standardised(x, self.center, self.scale, self.constants, self.origin)
 
 
 def seen_nodes(dataset: Dataset, settings: Settings) -> Tensor:

@@ -76,7 +76,7 @@ class Checkpoint:
 
     def _identify(self, **facts: Any) -> None:
         self.identity |= facts
-        for name, value in facts.items() if self.found else ():
+        for name, value in facts.items():
             if self.found and (stored := self.found["identity"].get(name, value)) != value:
                 detail = f"other {name}" if name in ("data", "architecture") else f"{name}={stored!r}, not {value!r}"
                 raise ValueError(f"checkpoint {self.path} is from a run with {detail}")

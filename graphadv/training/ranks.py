@@ -3,7 +3,8 @@
 import atexit
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -43,12 +44,13 @@ class Ranks:
         """Compute on the first rank alone, with the cores of those that wait, and give every rank the value."""
         if self.size == 1:
             return compute()
-        threads = torch.get_num_threads()
-        torch.set_num_threads(max(threads, cores()) if self.rank == 0 else threads)
-        try:
+        with at_least_threads(cores() if self.rank == 0 else 1):
             return self.each(compute if self.rank == 0 else lambda: None)[0]
-        finally:
-            torch.set_num_threads(threads)
+
+    def share(self, parts: Sequence[Tensor]) -> None:
+        """Fill each part with the values that the rank of its number has there."""
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, rank, self.group if part.is_cpu else None)
 
     def available_bytes(self, device: Any) -> int:
         """What every rank can count on, so that all of them decide alike."""
@@ -72,6 +74,17 @@ class Ranks:
             if parameter.grad is not None or grad.any():  # one that no rank used gets no weight decay either
                 parameter.grad = grad.view_as(parameter).to(parameter.dtype)
         return loss[0]
+
+
+@contextmanager
+def at_least_threads(count: int) -> Iterator[None]:
+    """Torchrun gives each rank one thread."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before, count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def is_first() -> bool:

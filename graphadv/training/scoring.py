@@ -62,18 +62,17 @@ class Scorer:
             score -= abs(score) * max(_LEAST_LEAD, 2 / math.sqrt(len(self.loader.labelled["valid"])))
         return [-math.inf if math.isnan(score) else score, not early, -record["valid_loss"]]
 
-    def calibrate(self) -> None:
-        """Fit the finished model's probabilities to the validation labels."""
-        if (task := self.task) is None or not self.loader.settings.calibrate:
-            return
-        for part, out in self.outputs(["valid"], final=False).items():
-            with torch.no_grad():
-                out = self.model.output(out)
-            if line := self.loader.ranks.first(partial(task.calibration, out, self.targets(part))):
-                self.model.rescale(*line)
-
     def final(self) -> dict[str, float]:
-        return {part: self.score(out, part) for part, out in self.outputs(self.loader.labelled, final=True).items()}
+        """Calibrate the finished model on the validation labels, and score each part."""
+        settings = self.loader.settings
+        without_test = self.outputs(["valid"], final=False) if settings.calibrate and settings.inductive else None
+        outputs = self.outputs(self.loader.labelled, final=True)
+        if settings.calibrate and self.task is not None and "valid" in outputs:
+            with torch.no_grad():
+                out = self.model.output((without_test or outputs)["valid"])
+            if line := self.loader.ranks.first(partial(self.task.calibration, out, self.targets("valid"))):
+                self.model.rescale(*line)
+        return {part: self.score(out, part) for part, out in outputs.items()}
 
     def outputs(self, parts: Iterable[str], final: bool) -> dict[str, Tensor]:
         """For each of these parts that has labels, from one pass."""

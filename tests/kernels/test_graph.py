@@ -125,3 +125,12 @@ def test_the_order_for_locality_gathers_each_community():
     order = community_order(torch.stack([source, target]), 4000)
     assert torch.equal(order.sort().values, torch.arange(4000))
     assert (community[order].diff() == 0).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("edges", [33, 64, 301])
+def test_a_long_list_is_sorted_in_parts(triton_target, edges, monkeypatch):
+    monkeypatch.setattr("graphadv_kernels.graph.gpu.SORTED_AT_ONCE", 32)
+    edge_index = torch.randint(3, 20, (2, edges))
+    ours, expected = Graph(edge_index.to(triton_target.device), 25, "triton"), Graph(edge_index, 25, "reference")
+    for one, other in ((ours.incoming, expected.incoming), (ours.outgoing, expected.outgoing)):
+        assert all(torch.equal(a.cpu(), b) for a, b in zip(one[:3], other[:3], strict=True))

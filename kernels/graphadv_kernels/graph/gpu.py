@@ -10,6 +10,7 @@ from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import count_below
 
 WINDOW = 128  # consecutive rows that the schedule orders by length
+SORTED_AT_ONCE = 1 << 22  # edges
 
 
 @triton.jit(do_not_specialize=["edges", "sources", "targets"])
@@ -42,6 +43,19 @@ def group_kernel(
         tl.store(eid + at, edge, at < edges)
     if tl.program_id(0).to(tl.int64) * BLOCK <= rows:
         tl.store(ptr + at, count_below(row, edges, at), at <= rows)
+
+
+@triton.jit(do_not_specialize=["edges", "rows", "first_id"])
+def interleave_kernel(
+    ptr: tl.tensor, col: tl.tensor, eid: tl.tensor, edges: tl.tensor, rows: tl.tensor, before: tl.tensor,
+    first_id: tl.tensor, col_out: tl.tensor, eid_out: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Moves each slot of a CSR's row r on by `before[r]`, the slots of another CSR. A program owns BLOCK slots."""
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = at < edges
+    slot = at + tl.load(before + count_below(ptr, rows, at + 1) - 1)
+    tl.store(col_out + slot, tl.load(col + at, live), live)
+    tl.store(eid_out + slot, tl.load(eid + at, live) + first_id, live)
 
 
 @triton.jit
@@ -96,8 +110,16 @@ def survey(edge_index: Tensor, sources: int, targets: int) -> tuple[Tensor, Tens
 
 
 def group(row: Tensor, col: Tensor, rows: int, ascending: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Keys are sorted as int32. The permutation that torch returns is the only int64 temporary."""
-    edges = len(row)
+    """Torch's sort holds int64 permutations and their copies, so a long list is sorted in halves, which are merged."""
+    edges, half = len(row), len(row) // 2
+    if edges > SORTED_AT_ONCE and not ascending:
+        early, late = group(row[:half], col[:half], rows, False), group(row[half:], col[half:], rows, False)
+        col_out, eid_out = (row.new_empty(edges, dtype=torch.int32) for _ in range(2))
+        tiles.over_values(interleave_kernel, half, *early, half, rows, late[0], 0, col_out, eid_out)
+        tiles.over_values(
+            interleave_kernel, edges - half, *late, edges - half, rows, early[0][1:], half, col_out, eid_out
+        )
+        return early[0] + late[0], col_out, eid_out
     row, order = (row, None) if ascending else row.int().sort(stable=True)
     ptr, col_out = (row.new_empty(size, dtype=torch.int32) for size in (rows + 1, edges))
     eid = None if ascending else torch.empty_like(col_out)

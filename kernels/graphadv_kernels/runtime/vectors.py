@@ -330,9 +330,10 @@ def on_stack(typing: Any, number: Any, count: Any) -> Any:
     """A pointer to room for `count` values of the type of `number`, which lasts until the kernel returns."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(builder, ir.ArrayType(args[0].type, count.literal_value))
+        # Numba would fill an array type with zeros, which takes LLVM minutes for a large one.
+        room = cgutils.alloca_once(builder, args[0].type, count.literal_value)
         room.align = 64
-        return builder.bitcast(room, args[0].type.as_pointer())
+        return room
 
     return types.CPointer(number)(number, count), emit
 
