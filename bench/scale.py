@@ -56,7 +56,7 @@ def papers_estimate() -> list[Row]:
         "a block of 1,024 nodes, on each GPU": training_bytes(block_size(size, settings, 1024), settings),
         "edge_index and the sorted graph, on the host for each rank": 16 * size.edges
         + evaluation_bytes(replace(size, nodes=0), settings),
-        "the same with exact evaluation, for the first rank": 16 * size.edges + evaluation_bytes(size, settings),
+        "the same with exact evaluation, for each of 4 ranks": 16 * size.edges + evaluation_bytes(size, settings, 4),
         "memory-mapped features, shared by the ranks": 4 * size.nodes * size.features,
     }
     return [{"part": name, "estimated GiB": needed / 2**30} for name, needed in parts.items()]

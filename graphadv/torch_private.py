@@ -80,7 +80,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def empty_subclass(kind: type[Tensor]) -> Any:

@@ -89,6 +89,13 @@ def test_training(name, monkeypatch):
     assert not waits
 
 
+@pytest.mark.parametrize("model", ["gpr", "gated", "sage"])
+def test_a_graph_that_the_gpu_cannot_hold_is_evaluated_on_the_host(model, monkeypatch):
+    monkeypatch.setattr("graphadv.loaders.sampled.evaluation_fits", lambda *_: False)
+    with PretendGPU():
+        assert 0 <= train(DATA, model=model, batch_size=16).metrics["test"] <= 1
+
+
 @pytest.mark.parametrize("attack", ATTACKS)
 def test_attacks(attack):
     with PretendGPU():

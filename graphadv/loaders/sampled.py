@@ -14,8 +14,11 @@ from graphadv.data.reading import fields_of
 from graphadv.loaders.base import Loader, Step, pick, ranges
 from graphadv.loaders.full import visible_edges
 from graphadv.loaders.packed import Packed, SortedEdges, prefetched
+from graphadv.loaders.shards import Shard
 from graphadv.nn.base import Model
-from graphadv.training.footprint import evaluation_fits, trims_blocks
+from graphadv.training.footprint import evaluation_fits, shard_count, trims_blocks
+from graphadv.training.memory import cores
+from graphadv.training.ranks import at_least_threads
 from graphadv_kernels import Adjacency
 from graphadv_kernels.runtime.memory import moved
 from graphadv_kernels.runtime.noise import noise_key
@@ -26,15 +29,16 @@ class HostEvaluated(Loader):
     """The graph and its features stay where they are, which may be a memory map.
 
     Evaluation is a pass over the whole graph without gradients, so it is exact and holds one
-    layer at a time. It runs on the CPU if it does not fit on the device. Under torchrun it runs
-    on the first rank: a shard of the nodes would still need most of the graph.
+    layer at a time. It runs on the CPU if it does not fit on the device. Under torchrun each rank
+    takes a shard of the nodes if the model allows that, and otherwise the first takes them all.
     """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.x = self.model.features(self.dataset, self.settings.moves_features)
-        self._graphs: dict[bool, GraphBatch] = {}
-        self.host = self.device if evaluation_fits(self.dataset, self.settings) else torch.device("cpu")
+        self._graphs: dict[tuple[bool, bool], GraphBatch] = {}
+        fits = self.ranks.each(lambda: evaluation_fits(self.dataset, self.settings, self.ranks.size))
+        self.host = self.device if all(fits) else torch.device("cpu")
 
     def edges(self, whole: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         dataset = self.dataset
@@ -43,27 +47,42 @@ class HostEvaluated(Loader):
         kept = visible_edges(dataset)[1]
         return (dataset.edge_index[:, kept], pick(dataset.edge_weight, kept), pick(dataset.edge_attr, kept))
 
+    def sorted_edges(self, whole: bool) -> SortedEdges:
+        edge_index, weight, attr = self.edges(whole)
+        return SortedEdges.of(self, self.dataset.nodes, edge_index, weight, None if self.model.built_in else attr)
+
     def whole(self, ids: Tensor) -> tuple[GraphBatch, Tensor]:
-        return self._on_host(self.model, final=False)[1], ids
+        return self._on_host(self.model, final=False, sharded=False)[1], ids
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
-        def whole() -> Tensor:
-            there, graph = self._on_host(model, final)
+        def compute(sharded: bool) -> Tensor:
+            there, graph = self._on_host(model, final, sharded)
             with torch.autocast(self.host.type, enabled=False):  # a cast would copy all the features
-                return pick(there.predict(graph).output, ids)
+                out = there.predict(graph).output
+            return graph.adjacency.rows(out, ids) if isinstance(graph.adjacency, Shard) else pick(out, ids)
 
-        return self.ranks.first(whole).to(self.device)
+        if shard_count(self.settings, self.ranks.size) == 1:
+            return self.ranks.first(lambda: compute(False)).to(self.device)
+        with at_least_threads(cores() // self.ranks.on_host):
+            return compute(True).to(self.device)
 
-    def _on_host(self, model: Model, final: bool) -> tuple[Model, GraphBatch]:
-        whole = final or not self.settings.inductive
-        if self.host != self.device:
-            model = copy.deepcopy(model).to(self.host)
+    def _on_host(self, model: Model, final: bool, sharded: bool) -> tuple[Model, GraphBatch]:
+        key = whole, _ = final or not self.settings.inductive, sharded
+        host = self.host if sharded or shard_count(self.settings, self.ranks.size) == 1 else torch.device("cpu")
+        if host != self.device:
+            model = copy.deepcopy(model).to(host)
             model.backend = "auto"
-        if whole not in self._graphs:
-            self._graphs = {
-                whole: model.graph(*(None if t is None else t.to(self.host) for t in (self.x, *self.edges(whole))))
-            }
-        return model, self._graphs[whole]
+        if key not in self._graphs:
+            self._graphs.clear()
+            if sharded:
+                self._graphs[key] = Shard(self.sorted_edges(whole), self.ranks, host, model.backend).batch(
+                    model, self.x
+                )
+            else:
+                self._graphs[key] = model.graph(
+                    *(None if t is None else t.to(host) for t in (self.x, *self.edges(whole)))
+                )
+        return model, self._graphs[key]
 
 
 class Neighbourhoods(HostEvaluated):
@@ -79,8 +98,7 @@ class Neighbourhoods(HostEvaluated):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         dataset, settings = self.dataset, self.settings
-        edge_index, weight, attr = self.edges(not settings.inductive)
-        self.sorted = SortedEdges.of(self, dataset.nodes, edge_index, weight, None if self.model.built_in else attr)
+        self.sorted = super().sorted_edges(not settings.inductive)
         degree = Adjacency(self.sorted.graph, self.sorted.weight).scale("row", True, self.sorted.weight.dtype)
         self.degree = degree.reciprocal().nan_to_num_(posinf=0)
         self.trims = trims_blocks(settings)
@@ -93,6 +111,9 @@ class Neighbourhoods(HostEvaluated):
         if self.x is not None and self.x.layout != torch.strided:
             self.x = self.x.to_sparse_coo().coalesce()
             self.rows = torch.searchsorted(self.x.indices()[0].cpu(), torch.arange(len(self.x) + 1))
+
+    def sorted_edges(self, whole: bool) -> SortedEdges:
+        return super().sorted_edges(whole) if whole and self.settings.inductive else self.sorted
 
     def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
         shards, key = list(self.shards(generator)), int(torch.randint(2**31, (), generator=generator))

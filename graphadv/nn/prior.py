@@ -24,7 +24,7 @@ def feature_mass(x: Any, scale: Tensor | None, clean: Adjacency) -> Tensor:
             values = widened(x.values).abs()
             columns = values.new_ones(x.shape[1]) if scale is None else scale.to(values)
             return aggregate(x.graph, columns[:, None], values)[:, 0]
-        parts = (part if scale is None else part * scale for part in x.split(max(_CHUNK // x.shape[1], 1)))
+        parts = (part if scale is None else part * scale.to(x.device) for part in x.split(max(_CHUNK // x.shape[1], 1)))
         return widened(torch.cat([torch.linalg.vector_norm(part, 1, dim=1) for part in parts]))
 
     return cached(clean, "mass", x, compute)

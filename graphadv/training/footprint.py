@@ -61,10 +61,18 @@ def training_bytes(size: Size, settings: Settings) -> float:
     return _FIXED + max(sorting, kept + on_edges + n * (values * item + 8 * size.outputs * (1 - size.rim)))
 
 
-def evaluation_bytes(size: Size, settings: Settings) -> float:
-    """A pass over the whole graph without gradients, and the sorted graph that sampling draws from."""
+def shard_count(settings: Settings, ranks: int) -> int:
+    """Among how many ranks a graph's evaluation is spread. A model that reads each edge needs the graph whole."""
+    return ranks if settings.model_type.built_in and not settings.model_type.rescales_edges else 1  # type: ignore[attr-defined]
+
+
+def evaluation_bytes(size: Size, settings: Settings, shards: int = 1) -> float:
+    """A pass over the whole graph without gradients, and the sorted graph that sampling draws from.
+
+    With several `shards`, a rank also holds another's rows and their sums.
+    """
     hidden = max(settings.model_type.shape(settings)[0], size.outputs)
-    values = settings.model_type.layer_peak * hidden + 2 * size.outputs + 32
+    values = ((settings.model_type.layer_peak + 2 * (shards > 1)) * hidden + 2 * size.outputs + 32) / shards
     return _FIXED + max(46 * size.edges, 36 * size.edges + 4 * size.nodes * values)
 
 
@@ -83,9 +91,9 @@ def block_size(size: Size, settings: Settings, seeds: int) -> Size:
     return replace(size, nodes=int(nodes), edges=int(edges), rim=1 - inner / nodes if trims else 0.0)
 
 
-def evaluation_fits(dataset: Dataset, settings: Settings) -> bool:
-    size = Size.of(dataset, settings)
-    needed = evaluation_bytes(size, settings) + 4 * size.nodes * size.features
+def evaluation_fits(dataset: Dataset, settings: Settings, ranks: int) -> bool:
+    size, shards = Size.of(dataset, settings), shard_count(settings, ranks)
+    needed = evaluation_bytes(size, settings, shards) + 4 * size.nodes * size.features / shards
     return settings.device.type == "cpu" or _HEADROOM * needed < available_bytes(settings.device)
 
 
@@ -109,7 +117,7 @@ def choose_batch_size(dataset: Dataset, settings: Settings, ranks: Ranks) -> Any
 
     if isinstance(settings.eps, Tensor):
         raise ValueError("eps for each edge needs full batch; for mini-batches use bounds='degree'")
-    resident, host = evaluation_bytes(size, settings), ranks.available_bytes("cpu")
+    resident, host = evaluation_bytes(size, settings, shard_count(settings, ranks.size)), ranks.available_bytes("cpu")
     for seeds in _NODES_IN_A_BATCH if given == "auto" else [-(-given // ranks.size)]:
         step = training_bytes(block_size(size, settings, seeds), settings)
         if resident < host and step + resident * (settings.device.type == "cpu") < free:

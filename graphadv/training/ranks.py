@@ -3,7 +3,7 @@
 import atexit
 import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -47,10 +47,10 @@ class Ranks:
         with at_least_threads(cores() if self.rank == 0 else 1):
             return self.each(compute if self.rank == 0 else lambda: None)[0]
 
-    def share(self, parts: Sequence[Tensor]) -> None:
-        """Fill each part with the values that the rank of its number has there."""
-        for rank, part in enumerate(parts):
-            dist.broadcast(part, rank, self.group if part.is_cpu else None)
+    def send(self, tensor: Tensor, rank: int) -> Tensor:
+        """Fill the tensor with the values that it has on `rank`."""
+        dist.broadcast(tensor, rank, self.group if tensor.is_cpu else None)
+        return tensor
 
     def available_bytes(self, device: Any) -> int:
         """What every rank can count on, so that all of them decide alike."""
