@@ -73,4 +73,4 @@ class EdgeWeights:
         self.degree = graph_step_(self.base, self.weight, self.eps, self.fraction, self.upper, both)
 
     def apply(self, view: View) -> View:
-        return replace(view, adjacency=Adjacency(self.base.graph, self.weight, self.degree))
+        return replace(view, adjacency=Adjacency(self.base.graph, self.weight, self.degree, self.base.symmetric))

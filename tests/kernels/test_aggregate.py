@@ -7,6 +7,7 @@ from torch_geometric.utils import add_remaining_self_loops, scatter
 
 from graphadv_kernels import Adjacency, Graph, aggregate
 from graphadv_kernels.graph.build import moved_csr
+from graphadv_kernels.graph.coalesce import coalesce
 from graphadv_kernels.runtime.backends import bodies
 from tests.helpers import HARD_GRAPHS, assert_all_close, assert_close, random_edges, sampled, with_gradients
 
@@ -67,7 +68,7 @@ def test_hard_graphs(fused, name):
 @pytest.mark.parametrize(
     ("dtype", "width"),
     [(torch.float32, width) for width in (1, 7, 47, 1433, 2100)]
-    + [(torch.bfloat16, 7), (torch.bfloat16, 256), (torch.float16, 47)],
+    + [(torch.bfloat16, 7), (torch.bfloat16, 47), (torch.bfloat16, 256), (torch.float16, 47)],
 )
 def test_widths_and_types(target, dtype, width):
     edge_index, nodes, x, weight = inputs("hub", width)
@@ -229,6 +230,24 @@ def test_fused_hops_equal_repeated_aggregation(fused, mode, second_order, narrow
         if second_order:
             grads = torch.autograd.grad(sum(grad.sin().sum() for grad in grads), leaves)
         return out, *grads
+
+    assert_all_close(run(*fused), run("reference", "cpu"))
+
+
+@pytest.mark.parametrize("wanted", [(0, 1), (2,)])
+def test_wide_hops_on_a_mirrored_graph_go_backward_twice(fused, wanted):
+    edge_index = random_edges(30, 200)
+    edge_index, weight = torch.cat([edge_index, edge_index.flip(0)], 1), torch.randint(1, 9, (edge_index.shape[1],))
+    x, hop_weights = torch.randn(30, 47).double(), torch.randn(4).double()
+
+    def run(backend, device):
+        base = coalesce(Graph(edge_index.to(device), 30, backend), weight.repeat(2).double().to(device))[0]
+        assert base.symmetric
+        inputs = x.to(device).clone(), hop_weights.to(device).clone(), base.weight
+        leaves = [inputs[index].requires_grad_() for index in wanted]
+        out = Adjacency(base.graph, base.weight, mirrored=True).hops(*inputs[:2], "row", True)
+        first = torch.autograd.grad(out.sin().sum(), leaves, retain_graph=True)
+        return out, *first, *torch.autograd.grad(out.cos().sum(), leaves)
 
     assert_all_close(run(*fused), run("reference", "cpu"))
 

@@ -40,15 +40,18 @@ def aggregate(
 class Adjacency:
     """A graph with weights, for one forward pass. Its layers share the degrees and their gradient.
 
-    `degree`, if given, stands for the weighted in-degree, and gradients stop there.
+    `degree`, if given, stands for the weighted in-degree, and gradients stop there. `mirrored` vouches
+    that `graph.outgoing.eid` leads from each edge to one of the same weight, as in a symmetric `CoalescedGraph`.
     """
 
-    def __init__(self, graph: Graph, weight: Tensor | None = None, degree: Tensor | None = None) -> None:
+    def __init__(
+        self, graph: Graph, weight: Tensor | None = None, degree: Tensor | None = None, mirrored: bool = False
+    ) -> None:
         if not isinstance(graph, Graph):
             raise ValueError(f"graph must be a Graph, not {type(graph).__name__}")
         if weight is not None:
             check_values("edge_weight", weight, graph, graph.num_edges, "edges", (1, 2))
-        self.graph, self.weight, self.degree = graph, weight, degree
+        self.graph, self.weight, self.degree, self.mirrored = graph, weight, degree, mirrored
         self._scales: dict[tuple[object, ...], Tensor] = {}
 
     def aggregate(self, x: Tensor, norm: str | None = None, self_loops: bool | float | Tensor = False) -> Tensor:
@@ -73,11 +76,10 @@ class Adjacency:
             raise ValueError(f"hops need a square graph, not {graph}")
         factors = (None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops))
         backend, width = graph.backend, x.shape[1]
-        if together > NARROW_WIDTH:
-            return WideHops.apply(x, hop_weights, *factors, graph.topology, norm == "sym", backend)
         missing = -width % (16 // x.element_size()) if backend == "triton" else 0
         padded = torch.nn.functional.pad(x, (0, missing)) if missing else x  # once, and not at every hop
-        out = NarrowHops.apply(padded, hop_weights, *factors, graph.topology, norm == "sym", backend)
+        arguments = padded, hop_weights, *factors, graph.topology, norm == "sym", backend
+        out = WideHops.apply(*arguments, self.mirrored) if together > NARROW_WIDTH else NarrowHops.apply(*arguments)
         return out[:, :width] if missing else out
 
     def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:

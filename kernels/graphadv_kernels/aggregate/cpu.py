@@ -2,53 +2,49 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
+from graphadv_kernels.runtime.copies import padded
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
-from graphadv_kernels.runtime.memory import empty, padded
+from graphadv_kernels.runtime.pairs import evens_first, in_order
 from graphadv_kernels.runtime.rows import edges_ahead
 from graphadv_kernels.runtime.tasks import task_range, task_rows
-from graphadv_kernels.runtime.vectors import given, load, prefetch, store, total, zeros
+from graphadv_kernels.runtime.vectors import given, load, prefetch, prefetch_near, store, total, zeros
 
 _TILE = 256  # features summed in registers at once
 _NARROW = 16
 _SCALARS_AHEAD = 96
 _LINE = 64  # bytes
-_CACHED = 1 << 22  # values that the last-level cache holds; from there, prefetching only costs
+_CACHED = 1 << 22  # values that the last-level cache holds
 
 
 @kernel
 def _spmm(
-    dtype: torch.dtype, width: int, sums: bool, dots: bool, simple: int, present: int
+    dtype: torch.dtype, width: int, simple: int, far: bool, has_eid: bool, has_weight: bool, has_scale: bool,
+    sums: bool, dots: bool, add_dots: bool,
 ) -> Callable[..., None]:  # fmt: skip
     """`spmm` over `width` features from `offset` on. A task owns a range of rows.
 
     Tiles after the first add to the dot products that the earlier ones wrote. Rows of `x` are `pitch` values
-    apart. For one head in one tile, `simple` is that pitch, and otherwise 0. Narrow rows are bound by instructions,
-    not by memory, so for them `present` says which of eid, weight and col_scale are given, and whether to prefetch.
-    Otherwise it is -1.
+    apart. For one head in one tile, `simple` is that pitch, and otherwise 0. `far` says that `x` is beyond the cache.
+    The flags leave no branch in the loop over the edges, where one would make LLVM spill the sums.
     """
-    one = (np.float64 if dtype == torch.float64 else np.float32)(1)
-    ahead = edges_ahead(width, dtype)
-    narrow, fetched = present >= 0, simple or width
-    sorted_, weighted, scaled, far = not present & 1, bool(present & 2), bool(present & 4), bool(present & 8)
+    one, narrow = (np.float64 if dtype == torch.float64 else np.float32)(1), width <= _NARROW
+    ahead, fetch, fetched = edges_ahead(width, dtype, far), prefetch if far else prefetch_near, simple or width
 
     def body(
         task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, head_count: int,
         row_length: int, x_length: int, first_feature: int, x: Stored, weight: Reals, row_scale: Reals,
         col_scale: Reals, loops: Reals, out: Stored, partner: Stored, edge_dot: Reals, loop_dot: Reals, flow: Reals,
+        add_out: bool,
     ) -> None:  # fmt: skip
         heads, stride, pitch, offset = (
             (1, width, simple, 0) if simple else (head_count, row_length, x_length, first_feature)
         )
-        has_eid = not sorted_ if narrow else given(eid)
-        has_weight = weighted if narrow else given(weight)
-        has_scale = scaled if narrow else given(col_scale)
         first, stop = task_rows(ptr, rows, task, tasks)
         last_slot = ptr[rows] - 1
         for head in range(heads):
@@ -56,26 +52,27 @@ def _spmm(
                 node = row * heads + head
                 outer = row_scale[node] if given(row_scale) else one
                 if sums:
-                    summed = spare = zeros(x, width)
+                    summed = spare = evens_first(x, zeros(x, width))
                 if dots:
-                    own = load(partner, node * stride + offset, width) * outer
+                    own = evens_first(x, load(partner, node * stride + offset, width)) * outer
                     flowing = one - one
                 for slot in range(np.int64(ptr[row]), np.int64(ptr[row + 1])):
                     later = min(slot + ahead, last_slot)
-                    if far:
-                        prefetch(x, (col[later] * heads + head) * pitch + offset, fetched)
-                        if has_scale:
-                            prefetch(col_scale, col[later] * heads + head, 1)
+                    if far or not narrow:
+                        fetch(x, (col[later] * heads + head) * pitch + offset, fetched)
+                    if far and has_scale:
+                        fetch(col_scale, col[later] * heads + head, 1)
                     other = col[slot] * heads + head
                     edge = slot * heads + head
                     if has_eid:
                         edge = eid[slot] * heads + head
-                        prefetch(weight, eid[later] * heads + head, 1)
+                        if has_weight:
+                            fetch(weight, eid[later] * heads + head, 1)
                         if dots:
-                            prefetch(edge_dot, eid[later] * heads + head, 1)
+                            fetch(edge_dot, eid[later] * heads + head, 1)
                     inner = col_scale[other] if has_scale else one
                     strength = weight[edge] if has_weight else one
-                    values = load(x, other * pitch + offset, width)
+                    values = evens_first(x, load(x, other * pitch + offset, fetched))
                     if sums and narrow:  # two sums in turn, so that no addition waits for the last
                         summed, spare = spare, summed + values * (strength * inner)
                     elif sums:
@@ -83,19 +80,20 @@ def _spmm(
                     if dots:
                         dot = total(values * own) * inner
                         flowing += strength * dot
-                        edge_dot[edge] = edge_dot[edge] + dot if offset else dot
+                        edge_dot[edge] = edge_dot[edge] + dot if add_dots or offset else dot
                 if sums and narrow:
                     summed += spare
                 if given(loops):
-                    inner = col_scale[node] if given(col_scale) else one
-                    values = load(x, node * pitch + offset, width)
+                    inner = col_scale[node] if has_scale else one
+                    values = evens_first(x, load(x, node * pitch + offset, fetched))
                     if sums:
                         summed += values * (loops[node] * inner)
                     if dots:
                         dot = total(values * own) * inner
                         loop_dot[node] = loop_dot[node] + dot if offset else dot
                 if sums:
-                    store(out, node * stride + offset, summed * outer)
+                    at, result = node * stride + offset, in_order(x, summed * outer, width)
+                    store(out, at, result + load(out, at, width) if add_out else result)
                 if dots and given(flow):
                     flow[node] = flow[node] + flowing if offset else flowing
 
@@ -168,8 +166,6 @@ def permute(eid: Tensor, values: Tensor, back: bool, out: Tensor) -> Tensor:
 def row_pitch(x: Tensor, reads: int) -> int:
     """The width at which no row of `x` straddles a cache line, if so many reads of rows repay a copy to it."""
     width = x.shape[-1]
-    if x.numel() <= _CACHED:
-        return width
     size = width * x.element_size()
     aligned = -(-size // _LINE) * _LINE if size > _LINE else 1 << (size - 1).bit_length()
     saved = size + _LINE - math.gcd(size, _LINE) - max(aligned, _LINE)  # bytes that a read moves, on average
@@ -180,29 +176,21 @@ def spmm(
     csr: CSR, heads: int, x: Tensor, weight: Tensor | None, row_scale: Tensor | None,
     col_scale: Tensor | None, loops: Tensor | None, out: Tensor | None,
     partner: Tensor | None = None, edge_dot: Tensor | None = None, loop_dot: Tensor | None = None,
-    flow: Tensor | None = None,
+    flow: Tensor | None = None, add: str = "",
 ) -> None:  # fmt: skip
     ptr, col, eid, _ = csr
-    stride, rows, edges, far, present = x.shape[-1], ptr.numel() - 1, col.numel(), x.numel() > _CACHED, -1
+    stride, rows, edges, far = x.shape[-1], ptr.numel() - 1, col.numel(), x.numel() > _CACHED
     pitch = row_pitch(x, edges) if far else stride
     x = x if pitch == stride else padded(x, pitch)
     simple = pitch if heads == 1 and stride <= _TILE else 0
-    if simple and stride <= _NARROW:
-        present = (eid is not None) + 2 * (weight is not None) + 4 * (col_scale is not None) + 8 * far
+    inputs = eid is not None, weight is not None, col_scale is not None
     for offset in range(0, stride, _TILE):
         width = stride if simple else min(_TILE, stride - offset)
-        _spmm(x.dtype, width, out is not None, partner is not None, simple, present)(
+        _spmm(x.dtype, width, simple, far, *inputs, out is not None, partner is not None, add == "edge_dot")(
             task_count((edges + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
             pitch, offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
+            add == "out",
         )  # fmt: skip
-
-
-def spmm_add(*arguments: Any) -> None:
-    """`spmm` that adds to `out`, its last argument."""
-    *inputs, out = arguments
-    product = empty(out.shape, out)
-    spmm(*inputs, product)  # type: ignore[call-arg]
-    out.add_(product)
 
 
 def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:

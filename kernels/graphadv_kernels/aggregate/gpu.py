@@ -29,8 +29,8 @@ def spmm_kernel(
 
     A row of `x` is `vectors` times 16 bytes. If it is padded to that, `odd_width` is the width of
     `out` and `partner`. A program owns PIECES pairs of a piece and a head, and loads a tile of
-    PIECES × EDGES × FEATURES at each step. A row's first piece also takes its added loop and, with
-    ADD, what `out` held. `GPU` only keeps the autotuner's choices apart.
+    PIECES × EDGES × FEATURES at each step. A row's first piece also takes its added loop, and what
+    `out` held if ADD names it. `GPU` only keeps the autotuner's choices apart.
     """
     row, start, length, partial, head = read_heads(plan, pieces, HEADS, PIECES)
     stride = vectors * (128 // x.dtype.element_ty.primitive_bitwidth)
@@ -64,7 +64,7 @@ def spmm_kernel(
         if DOTS:
             dot = tl.where(live, tl.sum(values * own[:, None, :], 2) * inner, 0)
             flowing += strength * dot
-            if OFFSET > 0:
+            if OFFSET > 0 or ADD == "edge_dot":
                 dot += tl.load(edge_dot + edge, live, other=0)
             tl.store(edge_dot + edge, dot, live)
         done += EDGES
@@ -84,7 +84,7 @@ def spmm_kernel(
     if out is not None:
         offset = head[:, None].to(tl.int64) * width + feature[None, :]
         result *= outer[:, None]
-        if ADD:
+        if ADD == "out":
             result += tl.load(out + node[:, None] * width + feature[None, :], leads[:, None] & inside, other=0).to(REAL)
         store_sum(out, out_partials, row[:, None], partial[:, None], HEADS * width, offset, result, inside)
     if flow is not None:
@@ -147,16 +147,16 @@ def tile_shapes(features: int, dots: bool) -> list[dict[str, int]]:
 
 
 @cache
-def _tuned(features: int, dots: bool, add: bool) -> Tuned:
+def _tuned(features: int, dots: bool, add: str) -> Tuned:
     configs = [triton.Config(shape, num_warps=shape.pop("num_warps")) for shape in tile_shapes(features, dots)]
-    return Tuned(spmm_kernel, configs, ["GPU", "HEADS", "DOTS", "ADD", "FEATURES"], ["out"] if add else [])
+    return Tuned(spmm_kernel, configs, ["GPU", "HEADS", "DOTS", "ADD", "FEATURES"], [add] if add else [])
 
 
 def spmm(
     csr: CSR, heads: int, x: Tensor, weight: Tensor | None, row_scale: Tensor | None,
     col_scale: Tensor | None, loops: Tensor | None, out: Tensor | None,
     partner: Tensor | None = None, edge_dot: Tensor | None = None, loop_dot: Tensor | None = None,
-    flow: Tensor | None = None, add: bool = False,
+    flow: Tensor | None = None, add: str = "",
 ) -> None:  # fmt: skip
     width, pieces, lanes = x.shape[-1], tiles.piece_count(csr), 16 // x.element_size()
     if pieces * heads == 0:
@@ -185,11 +185,6 @@ def spmm(
         for partials, whole in ((out_partials, out), (flow_partials, flow)):
             if partials is not None and whole is not None:
                 tiles.join(csr, partials, whole)
-
-
-def spmm_add(*arguments: Any) -> None:
-    """`spmm` that adds to `out`."""
-    spmm(*arguments, add=True)  # type: ignore[misc]
 
 
 def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:

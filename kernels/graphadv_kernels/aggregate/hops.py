@@ -16,7 +16,7 @@ from graphadv_kernels.aggregate.operator import aggregate_backward_op, aggregate
 from graphadv_kernels.graph.csr import directions
 from graphadv_kernels.runtime.backends import bodies, sum_dtype, widened
 from graphadv_kernels.runtime.dispatch import two_way_backward
-from graphadv_kernels.runtime.memory import empty, padded
+from graphadv_kernels.runtime.memory import empty
 
 NARROW_WIDTH = 128  # of all hops together
 
@@ -43,7 +43,7 @@ def _differentiable_backward(ctx: Any, inputs: Any, grad: Tensor) -> tuple[Tenso
     out = hop_by_hop(lambda x: aggregate_op(x, *factors, *ctx.rest), x, hop_weights)
     leaves = [t for t, want in zip(inputs, wanted, strict=True) if want]
     found = iter(torch.autograd.grad(out, leaves, grad, create_graph=True))
-    return *(next(found) if want else None for want in wanted), None, None, None
+    return tuple(next(found) if want else None for want in ctx.needs_input_grad)
 
 
 class NarrowHops(torch.autograd.Function):
@@ -71,11 +71,11 @@ class NarrowHops(torch.autograd.Function):
         if torch.is_grad_enabled():
             return _differentiable_backward(ctx, inputs, grad)
         _, hop_weights, weight, scale, loops = inputs
-        spmm_add, outgoing = bodies("aggregate", backend).spmm_add, directions(topology)[1]
+        spmm, outgoing = bodies("aggregate", backend).spmm, directions(topology)[1]
         grads = torch.mul(hop_weights.to(grad.dtype)[:, None, None], grad, out=empty(states.shape, states))
         each = grads.unbind()
         for hop in range(len(each) - 1, 0 if wanted[0] else 1, -1):
-            spmm_add(outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, each[hop - 1])
+            spmm(outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, each[hop - 1], add="out")
         result = [
             each[0],
             widened(states.flatten(1)) @ widened(grad.flatten()) if wanted[1] else None,
@@ -89,63 +89,77 @@ class NarrowHops(torch.autograd.Function):
         return (*(g if want else None for g, want in zip(result, wanted, strict=True)), None, None, None)
 
 
+def _horner(x: Tensor, hop_weights: Tensor, factors: Any, rest: Any, keep: bool) -> list[Tensor]:
+    """y[K − 1] down to y[0] as `WideHops` defines them, or without `keep` only y[0]."""
+    (weight, scale, loops), (topology, symmetric, backend) = factors, rest
+    spmm, incoming = bodies("aggregate", backend).spmm, directions(topology)[0]
+    *earlier, last = hop_weights.to(x.dtype).unbind()
+    states: list[Tensor] = []
+    state = torch.mul(x, last, out=empty(x.shape, x))
+    for hop_weight in reversed(earlier):
+        before, state = state, empty(x.shape, x)
+        spmm(incoming, 1, before, weight, scale, scale if symmetric else None, loops, state)
+        state.addcmul_(x, hop_weight)
+        states = [*states, state] if keep else [state]
+    return states
+
+
 class WideHops(torch.autograd.Function):
     """By Horner's rule: y[K] = γ[K] · x and y[k] = γ[k] · x + Â · y[k + 1], down to the output y[0].
 
     The gradient of y[k] is t[k] = (Âᵀ)ᵏ · grad. So x gets Σ γ[k] · t[k], γ[k] gets ⟨x, t[k]⟩, and Â gets
-    Σ t[k − 1] · y[k]ᵀ. Rows are padded once for all hops. The arguments are those of `NarrowHops`.
+    Σ t[k − 1] · y[k]ᵀ. The backward pass frees each y[k] as it goes, and a second one computes them again.
+    The arguments are those of `NarrowHops`, and then `Adjacency.mirrored`.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, hop_weights: Tensor, weight: Any, scale: Any, loops: Any, *rest: Any) -> Tensor:
-        topology, symmetric, backend = ctx.rest = rest
-        body, incoming, width = bodies("aggregate", backend), directions(topology)[0], x.shape[1]
-        reads = incoming.edges * len(hop_weights)
-        ctx.pitch = body.row_pitch(x, reads) if backend == "cpu" else width + -width % (16 // x.element_size())
-        wide, (*earlier, last), states = padded(x, ctx.pitch), hop_weights.to(x.dtype).unbind(), []
-        state = torch.mul(wide, last, out=empty(wide.shape, x))
-        for hop_weight in reversed(earlier):
-            states += [state] if any(ctx.needs_input_grad[2:5]) else []
-            before, state = state, empty(wide.shape, x)
-            body.spmm(incoming, 1, before, weight, scale, scale if symmetric else None, loops, state)
-            state.addcmul_(wide, hop_weight)
-        ctx.save_for_backward(x, hop_weights, weight, scale, loops, *reversed(states))
-        return padded(state, width)
+        ctx.rest, ctx.mirrored = rest[:3], rest[3]
+        ctx.save_for_backward(x, hop_weights, weight, scale, loops)
+        *ctx.states, out = _horner(x, hop_weights, (weight, scale, loops), ctx.rest, any(ctx.needs_input_grad[2:5]))
+        return out
 
     @staticmethod
     @two_way_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, hop_weights, weight, scale, loops, *states = saved = ctx.saved_tensors
+        x, hop_weights, weight, scale, loops = saved = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return _differentiable_backward(ctx, saved[:5], grad)
-        wanted, (topology, symmetric, backend) = ctx.needs_input_grad[:5], ctx.rest
+            return _differentiable_backward(ctx, saved, grad)
+        wanted, (topology, symmetric, backend), last = ctx.needs_input_grad[:5], ctx.rest, len(hop_weights) - 1
         body, (incoming, outgoing), real = bodies("aggregate", backend), directions(topology), sum_dtype(x.dtype)
         # On a CPU, finding an edge's values through its id misses the cache. That is done once, and not at every hop.
         eid, in_slots = outgoing.eid if backend == "cpu" else None, weight
         if eid is not None:
             outgoing = outgoing._replace(eid=None)
-            in_slots = None if weight is None else body.permute(eid, weight, False, empty(weight.shape, weight))
+            if weight is not None and not ctx.mirrored:
+                in_slots = body.permute(eid, weight, False, empty(weight.shape, weight))
         factors = in_slots, scale if symmetric else None, scale, loops
-        sizes = incoming.edges, len(x), len(x)  # of the dot products on edges and on loops, and of the flow
-        sums, terms = ([empty((size,), x, real) for size in sizes] if states else [] for _ in range(2))
+        if on_edges := any(wanted[2:]):
+            states, ctx.states = ctx.states or _horner(x, hop_weights, saved[2:], ctx.rest, True)[:-1], None
+            dweight, on_nodes = empty((incoming.edges,), x, real), empty((2, len(x)), x, real)
+            sums = torch.zeros_like(on_nodes)  # of the dot products on the loops, and of the flow
 
-        arriving, wide = padded(grad, ctx.pitch), padded(x, ctx.pitch) if wanted[1] else None
-        dx, dots = empty(arriving.shape, x).zero_() if wanted[0] else None, []
+        arriving: Any = grad.contiguous()
+        dx, dots = empty(x.shape, x).zero_() if wanted[0] else None, []
         for hop, hop_weight in enumerate(hop_weights.to(x.dtype).unbind()):
             if hop:
-                before, arriving = arriving, empty(arriving.shape, x)
-                products = (states[hop - 1], *(sums if hop == 1 else terms)) if states else ()
-                body.spmm(outgoing, 1, before, *factors, arriving, *products)
-                for total, term in zip(sums, terms, strict=True) if hop > 1 else ():
-                    total += term
+                before, arriving = arriving, empty(x.shape, x) if hop < last or any(wanted[:2]) else None
+            if hop and on_edges:
+                state = states.pop() if hop < last else torch.mul(x, hop_weight, out=empty(x.shape, x))
+                add = "edge_dot" if hop > 1 else ""
+                body.spmm(outgoing, 1, before, *factors, arriving, state, dweight, *on_nodes, add)
+                sums += on_nodes
+            elif hop:
+                body.spmm(outgoing, 1, before, *factors, arriving)
+            before = state = None  # their memory serves the next hop
             if dx is not None:
                 dx.addcmul_(arriving, hop_weight)
-            if wide is not None:
-                dots.append(_dot(wide.view(-1), arriving.view(-1)))
-        result = [None if dx is None else padded(dx, x.shape[1]), torch.stack(dots) if dots else None, None, None, None]
-        if states:
-            dweight = sums[0] if eid is None else body.permute(eid, sums[0], True, terms[0])
-            result[2:] = dweight, terms[1], sums[1]
+            if wanted[1]:
+                dots.append(_dot(x.reshape(-1), arriving.view(-1)))
+        result = [dx, torch.stack(dots) if dots else None, None, None, None]
+        if on_edges:
+            dweight = dweight if eid is None else body.permute(eid, dweight, True, empty(dweight.shape, dweight))
+            result[2:] = dweight, on_nodes[0], sums[0]
             if scale is not None:
-                scale_gradient(body, incoming, (weight, scale, loops), result[2:], sums[2] if symmetric else None)
-        return (*(g if want else None for g, want in zip(result, wanted, strict=True)), None, None, None)
+                scale_gradient(body, incoming, (weight, scale, loops), result[2:], sums[1] if symmetric else None)
+        return (*(g if want else None for g, want in zip(result, wanted, strict=True)), None, None, None, None)

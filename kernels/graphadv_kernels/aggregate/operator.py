@@ -9,9 +9,11 @@ For each row r of a CSR, over its edges e with other end c:
     flow[r]     = Σ weight[e] · edge_dot[e]
 
 `x`, `partner` and `out` are nodes × [heads ×] width; the rest are edges or nodes [× heads]. A
-missing weight or scale is 1. The forward pass sums features over incoming edges. The backward
-pass sums the output's gradient over outgoing edges, with the features as `partner`: `out` is
-then the features' gradient and `edge_dot` the weights', from a single read of each neighbour.
+missing weight or scale is 1. `add` may name "out" or "edge_dot", which is then added to.
+
+The forward pass sums features over incoming edges. The backward pass sums the output's gradient
+over outgoing edges, with the features as `partner`: `out` is then the features' gradient and
+`edge_dot` the weights', from a single read of each neighbour.
 """
 
 from typing import Any

@@ -105,8 +105,9 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
     if size < _POOLED_BYTES or not like.is_cpu:
         sizes: Any = shape or [()]  # torch reads separate sizes faster than a tuple, and no keyword faster than one
         return like.new_empty(*sizes) if dtype is None else like.new_empty(*sizes, dtype=dtype)
-    storage = torch.from_numpy(_pool.take(size)).untyped_storage()
-    return like.new_empty(0, dtype=dtype).set_(storage, 0, tuple(shape), ())
+    # It is no view and its storage has no other owner, so autograd adds further gradients to it in place.
+    out = like.new_empty(0, dtype=dtype)
+    return out.set_(torch.from_numpy(_pool.take(size)).view(out.dtype).view(tuple(shape)))  # type: ignore[call-overload]
 
 
 def moved(tensor: Tensor | None, device: torch.device) -> Any:
@@ -114,13 +115,3 @@ def moved(tensor: Tensor | None, device: torch.device) -> Any:
     if tensor is not None and tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return None if tensor is None else tensor.to(device)
-
-
-def padded(x: Tensor, width: int) -> Tensor:
-    """`x` as a contiguous tensor whose rows are cut, or filled with zeros, to `width` values."""
-    if width == x.shape[-1]:
-        return x.contiguous()
-    out, kept = empty((*x.shape[:-1], width), x), min(width, x.shape[-1])
-    out[..., :kept].copy_(x[..., :kept])
-    out[..., kept:].zero_()
-    return out

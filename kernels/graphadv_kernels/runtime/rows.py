@@ -16,6 +16,7 @@ def head_group(heads: int, width: int) -> int:
     return heads if heads <= most else max(count for count in range(1, most + 1) if heads % count == 0)
 
 
-def edges_ahead(width: int, dtype: torch.dtype) -> int:
-    """How far a CPU kernel prefetches: about 16 KiB of neighbours' rows."""
-    return min(max(16384 // (width * dtype.itemsize), 8), 96)
+def edges_ahead(width: int, dtype: torch.dtype, far: bool = True) -> int:
+    """How far a CPU kernel prefetches: about 16 KiB of neighbours' rows from memory, or 4 KiB from the cache."""
+    size = width * dtype.itemsize
+    return min(max(16384 // size, 8), 96) if far else min(max(4096 // size, 6), 24)

@@ -306,23 +306,27 @@ def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
     return kind(condition, chosen, other), emit
 
 
-@intrinsic(prefer_literal=True)
-def prefetch(typing: Any, pointer: Any, offset: Any, width: Any) -> Any:
-    """Ask for the lines of `pointer[offset : offset + width]`. A vector stands for its size.
+def _prefetcher(locality: int) -> Any:
+    @intrinsic(prefer_literal=True)
+    def prefetch(typing: Any, pointer: Any, offset: Any, width: Any) -> Any:
+        """Ask for the lines of `pointer[offset : offset + width]`. A vector stands for its size."""
+        size = pointer.dtype.bitwidth // 8
+        span = (width.width * width.heads if isinstance(width, Vector) else width.literal_value) * size
+        starts = [*range(0, span, 64)] + ([span - size] if (span - 1) % 64 >= math.gcd(span, 64) else [])
 
-    They go to L2, which can wait for far more lines at once than L1.
-    """
-    size = pointer.dtype.bitwidth // 8
-    span = (width.width * width.heads if isinstance(width, Vector) else width.literal_value) * size
-    starts = [*range(0, span, 64)] + ([span - size] if (span - 1) % 64 >= math.gcd(span, 64) else [])
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            base = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+            for start in starts:
+                operands = [builder.gep(base, [_I32(start)]), _I32(0), _I32(locality), _I32(1)]
+                _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        base = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        for start in starts:
-            operands = [builder.gep(base, [_I32(start)]), _I32(0), _I32(2), _I32(1)]
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+        return types.void(pointer, types.int64, width), emit
 
-    return types.void(pointer, types.int64, width), emit
+    return prefetch
+
+
+prefetch = _prefetcher(2)  # into L2, which can wait for far more lines at once than L1
+prefetch_near = _prefetcher(3)  # into L1, for lines that some cache holds already
 
 
 @intrinsic(prefer_literal=True)
