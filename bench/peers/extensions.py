@@ -1,12 +1,13 @@
-"""Peers with compiled extensions: pyg-lib and pytorch_sparse.
+"""Peers with compiled extensions: pyg-lib, pytorch_sparse and DGL.
 
-They are built for older torch, so this script runs in their own environment and imports nothing of ours.
+They are built for older torch, so this script runs in their own environments and imports nothing of ours.
 Its arguments are a function's name and a file of that function's arguments. It prints JSON.
 """
 
 import importlib.util
 import itertools
 import json
+import os
 import statistics
 import sys
 import time
@@ -60,6 +61,13 @@ def aggregation(
 
         matrix = SparseTensor(row=edge_index[1], col=edge_index[0], sparse_sizes=(len(x), len(x))).fill_cache_()
         products["pytorch_sparse"] = lambda: matrix.set_value(weight, layout="coo") @ x
+    if importlib.util.find_spec("dgl"):
+        os.environ["DGLBACKEND"] = "pytorch"  # or it writes a file into the home folder
+        import dgl
+
+        graph = dgl.graph(tuple(edge_index), num_nodes=len(x), idtype=torch.int32)
+        graph.create_formats_()
+        products["DGL"] = lambda: dgl.ops.u_mul_e_sum(graph, x, weight)
 
     def both(product: Callable[[], Tensor]) -> tuple[Tensor, ...]:
         out = product()
