@@ -10,7 +10,7 @@ from typing import Any
 from bench.speed.measure import Row, in_new_process, markdown, reset_peak, seconds, status_gib
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
-from graphadv.train import prepare
+from graphadv.train import prepare, train_fast
 from graphadv.training.footprint import Size, block_size, evaluation_bytes, training_bytes
 from graphadv_kernels import Graph
 
@@ -24,7 +24,7 @@ def generated(nodes: int, pairs: int) -> Any:
 
 
 def measure(name: str, **settings: Any) -> Row:
-    """Adversarial epochs of the default model, in a process of its own."""
+    """Adversarial epochs of the vote model, in a process of its own."""
     data = generated(*SIZES[name])
     Graph(data.edge_index[:, :9], data.num_nodes)
     loaded = reset_peak()  # the generator's temporaries do not count
@@ -47,6 +47,34 @@ def measure(name: str, **settings: Any) -> Row:
     }
 
 
+def default_call(name: str, limit: float | None, **settings: Any) -> Row:
+    """`train_fast` from start to end. After `limit` seconds it is stopped as by Ctrl-C, and still gives its result."""
+    data, ends = generated(*SIZES[name]), []
+
+    def note(record: dict[str, float]) -> None:
+        ends.append(time.perf_counter() - start)
+        if limit is not None and ends[-1] > limit:
+            raise KeyboardInterrupt
+
+    reset_peak()
+    start = time.perf_counter()
+    result = train_fast(data, callback=note, progress=False, device="cpu", **settings)
+    used = result.settings
+    return {
+        "graph": name,
+        "model": used["model"],
+        "batch": used["batch_size"] or "full",
+        "epochs": f"{len(ends)} of {used['epochs']}",
+        "to the first's end, s": ends[0],
+        "the last, s": ends[-1] - ends[-2] if len(ends) > 1 else None,
+        "best epoch": result.best_epoch,
+        "to its end, s": ends[result.best_epoch],
+        "whole call, s": time.perf_counter() - start,
+        "peak GiB": status_gib("VmHWM"),
+        "test": result.metrics["test"],
+    }
+
+
 def papers_estimate() -> list[Row]:
     """What the memory planner says of ogbn-papers100M, for a 3 × 256 GraphSAGE. Nothing is run."""
     size = Size(nodes=111_059_956, edges=1_615_685_872, features=128, outputs=172)
@@ -66,11 +94,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["1x", "10x", "50x", "products"])
     parser.add_argument("--settings", type=json.loads, default={}, help='for train_fast, such as {"hidden": 128}')
+    parser.add_argument("--default", action="store_true", help="the whole default call, with its trials of models")
+    parser.add_argument("--limit", type=float, help="with --default, the seconds after which no new epoch starts")
     parser.add_argument("--papers", action="store_true", help="print the estimate for ogbn-papers100M instead")
     options = parser.parse_args()
-    rows = papers_estimate() if options.papers else []
+    rows, scale = papers_estimate() if options.papers else [], import_module("bench.scale")
     for name in () if options.papers else options.sizes:
-        rows.append(in_new_process(import_module("bench.scale").measure, name, **options.settings))
+        call = (scale.default_call, name, options.limit) if options.default else (scale.measure, name)
+        rows.append(in_new_process(*call, **options.settings))
     print(markdown(rows))
 
 

@@ -56,7 +56,7 @@ class GraphBatch:
         weight = torch.ones(graph.num_edges, device=graph.device) if weight is None else weight
         base, merge = coalesce(graph, weight.detach().to(sum_dtype(dtype)))
         coalesced = CleanEdges(base, merge, unweighted, eps.cpu() if isinstance(eps, Tensor) else eps)
-        return replace(self, adjacency=Adjacency(base.graph, base.weight), coalesced=coalesced)
+        return replace(self, adjacency=Adjacency(base.graph, base.weight, None, base.symmetric), coalesced=coalesced)
 
     def view(self) -> "View":
         return View(self, self.adjacency)
@@ -154,7 +154,7 @@ class CachedAdjacency(Adjacency):
     """A built-in model's clean graph. It keeps what is computed from it and the unchanging features."""
 
     def __init__(self, clean: Adjacency, features: Any) -> None:
-        super().__init__(clean.graph, clean.weight)
+        super().__init__(clean.graph, clean.weight, None, clean.mirrored)
         self.kept: dict[Any, Any] = {"features": features}
 
     def aggregate(self, x: Tensor, norm: str | None = None, self_loops: Any = False) -> Tensor:

@@ -38,6 +38,7 @@ def maximise(model: Model, view: View, loss: Loss, settings: AdversarySettings, 
                 break
             if _in_fp16(out):  # a mean over many rows has gradients that fp16 rounds to zero
                 value = value * len(out)
+            del out  # the backward pass is the peak of a step's memory
             grads = iter(torch.autograd.grad(value, leaves, allow_unused=True))
             for each in parts:
                 each.ascend([next(grads) for _ in each.leaves()])

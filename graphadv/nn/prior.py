@@ -11,7 +11,7 @@ from graphadv_kernels import Adjacency, aggregate
 from graphadv_kernels.runtime.backends import widened
 
 SIZES = 3
-_CHUNK = 1 << 24  # values that are copied at a time
+_CHUNK = 1 << 20  # values that are copied at a time
 _PSEUDO_COUNT = 20  # each class is taken to have this many more nodes, of the mean size
 _LEAST_VARIANCE = 0.01  # of a logarithm: sizes within a tenth of each other are alike
 
@@ -60,4 +60,5 @@ class SizePrior(nn.Module):
         return torch.cat([slope, offset[None] - offset.mean()])
 
     def forward(self, out: Tensor, sizes: Tensor) -> Tensor:
-        return torch.addmm(out, sizes.to(out.dtype), self.weight.to(out.dtype))
+        """Adds to `out` in place."""
+        return out.addmm_(sizes.to(out.dtype), self.weight.to(out.dtype))

@@ -1,10 +1,15 @@
+import gc
 import signal
+import weakref
 
 import pytest
 import torch
 import torch_geometric.nn as pyg
 
 from graphadv.data.synthetic import planted_graph
+from graphadv.loaders.full import FullBatch
+from graphadv.settings import Settings
+from graphadv.train import prepare
 from tests.helpers import changed, run_python, train
 
 DATA = planted_graph(200, features=7, classes=3)
@@ -42,7 +47,10 @@ def test_a_run_killed_in_the_middle_of_a_write_resumes(tmp_path):
         import itertools, os, signal, sys, numpy
         import graphadv.storage.checkpoint
         from graphadv.data.synthetic import planted_graph
-        from tests.helpers import train
+        from graphadv.loaders.full import FullBatch
+from graphadv.settings import Settings
+from graphadv.train import prepare
+from tests.helpers import train
         graphadv.storage.checkpoint._WRITING_SHARE, write, count = 1.0, numpy.savez, itertools.count()
         def dying(file, **arrays):
             write(file, **arrays)
@@ -109,3 +117,22 @@ def test_a_checkpoint_that_cannot_be_written_costs_no_epoch(tmp_path, monkeypatc
     monkeypatch.setattr("numpy.savez", disk_full)
     with pytest.warns(UserWarning, match="could not be written.*no space left"):
         assert_same_run(train(DATA, checkpoint=tmp_path / "run"), train(DATA))
+
+
+def test_a_trial_frees_its_graph_before_the_next_run_is_set_up(monkeypatch):
+    """At once, and not when the garbage collector next runs."""
+    graphs, alive = [], []
+
+    def make_loader(*arguments):
+        alive.append(sum(graph() is not None for graph in graphs))
+        loader = FullBatch(*arguments)
+        graphs.append(weakref.ref(loader.training.adjacency.graph))
+        return loader
+
+    monkeypatch.setattr("graphadv.train.make_loader", make_loader)
+    gc.disable()
+    try:
+        prepare(planted_graph(60, features=7), None, Settings(hidden=16, progress=False, device="cpu"))
+    finally:
+        gc.enable()
+    assert len(alive) >= 3 and not any(alive)
