@@ -16,6 +16,7 @@ from graphadv.training.footprint import choose_batch_size
 from graphadv.training.ranks import Ranks
 from graphadv_kernels.runtime.backends import resolve_backend
 
+MANY_FEATURES = 256  # above so many, as with words or embeddings, no single one is needed
 _BF16_FROM = 1 << 22  # nodes × hidden; below this, activations stay in the cache in any type
 _BF16_OFFSET = 16.0  # standard deviations that a column may lie from zero before bf16 rounds it away
 
@@ -42,6 +43,7 @@ class Formula(NamedTuple):
 PRESETS: dict[str, dict[str, Any]] = {
     "any": {
         **{"eps": 0.5, "lam": 0.3, "weight_decay": 0.0, "average": 0.0, "ramp": False, "undirected": False},
+        "detach": True,
         "candidates": Formula("1, but at most 16 for each node", lambda run: min(16 * run.nodes / run.edges, 1.0)),
         "warmup": Formula("a quarter of the epochs", lambda run: run.epochs // 4),
     },
@@ -55,6 +57,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             lambda run: min(1 / max(run.labels, run.nodes / 20, 1), 5e-3),
         ),
     },
+    # Perturbed edges shrink a number. To match a detached target the model grows, the target with it, and so on.
+    "nodes, regression": {"detach": False, "lam": 0.05},
     "nodes, no features": {"model": "gcn"},
     "nodes, unsupervised": {"model": "gcn"},
     "unsupervised": {"lam": 1.0, "warmup": 0},
@@ -84,16 +88,19 @@ def table() -> str:
 
 def traits(dataset: Dataset, given: Settings) -> set[str]:
     nodes, task = not dataset.graph_level, dataset.task
+    kind = task.name if task is not None and given.supervised else None
     holds = {
         "any": True,
         "built-in model": isinstance(given.model, str),
         "nodes" if nodes else "graphs": True,
         "supervised" if given.supervised else "unsupervised": True,
-        "node classes": nodes and given.supervised and task is not None and task.name == "multiclass",
+        "regression" if kind == "regression" else "classification": kind is not None,
+        "node classes": nodes and kind == "multiclass",
         "many labels": task is not None and len(dataset.labelled("train")) >= 100 * task.outputs,
         "skewed classes": task is not None and task.is_skewed(pick(dataset.y, dataset.labelled("train"))),
         "no features": dataset.x is None,
         "dense features": nodes and not dataset.sparse,
+        "many features": dataset.x is None or dataset.x.shape[1] > MANY_FEATURES,
         "batch norm": given.batch_norm,
     }
     return {name for name, value in holds.items() if value}

@@ -151,6 +151,7 @@ class Settings(AdversarySettings):
     eps: Any = setting(None, "how far an edge's weight may move", NOT_NEGATIVE, PER_EDGE, NONE)
     lam: Any = setting(None, "λ, the weight of the consistency loss; 0 trains plainly", NOT_NEGATIVE, NONE)
     candidates: Any = setting(None, "absent pairs drawn for each edge", NOT_NEGATIVE, _among("all", None))
+    detach: Any = setting(None, "take no gradient through the clean prediction", FLAG, NONE)
     hidden: Any = setting(None, "the model's width", _whole(1), NONE)
     layers: Any = setting(None, "its depth, and the hops of a sampled block", _whole(1), NONE)
     dropout: Any = setting(None, "also on the input, if that is mostly zeros", BELOW_ONE, NONE)

@@ -159,9 +159,13 @@ class BuiltIn(Model):
         return linear(x, self.embedding.weight, None, resolve_backend(self.backend, self.center.device))
 
     def prepared(self, x: Features, backend: str) -> Features:
-        """What the first layer reads: the features standardised and, if they are mostly zeros, with dropout."""
-        x = dropped(x, self.config.dropout, backend) if self.training and self.config.input_dropout else x
-        return x if self.standardiser is None else self.standardiser(x)
+        """What the first layer reads: the features standardised, and perhaps with dropout."""
+        scaled = self.standardiser or (lambda x: x)
+        if not (self.training and self.config.input_dropout and self.config.dropout):
+            return scaled(x)
+        if isinstance(x, SparseFeatures):
+            return scaled(dropped(x, self.config.dropout, backend))
+        return dropped(scaled(x).to_dense(), self.config.dropout, backend)  # to a column's mean, wherever its 0 is
 
     def node_outputs(self, view: View) -> Tensor:
         raise NotImplementedError

@@ -35,6 +35,7 @@ class GPRConfig(Config):
     own_loss: float = 0.0  # these three are the settings of the same names
     distil: float = 0.0
     size_prior: bool = False
+    adjusted: bool = False  # the MLP's losses add the classes' log frequencies, so its votes need not name the largest
 
 
 class Encoded(NamedTuple):
@@ -63,10 +64,10 @@ class GPR(BuiltIn):
             **{"ramp": True, "size_prior": True, "average": 0.95},
         },
         "node classes, many labels": {"dropout": 0.35},
+        # A rare class is soon learned by heart, and an MLP that learns the clean prediction forgets what that misses.
+        "node classes, skewed classes": {"dropout": 0.7, "distil": 0.0},
         # Dense features get no dropout, so an MLP that is pressed as hard just learns the nodes by heart.
         "node classes, dense features": {"dropout": 0.35, "own_loss": 0.4, "distil": 0.0, "ramp": False},
-        # Alone, a node's features mostly point to the large class, and an MLP that is pressed says only that.
-        "node classes, skewed classes": {"own_loss": 0.0, "distil": 0.0},
         **BATCH_NORM,
     }
 
@@ -81,10 +82,14 @@ class GPR(BuiltIn):
         pagerank[-1] /= _RESTART
         self.hop_weights = nn.Parameter(pagerank)
         self.prior = SizePrior(widths[-1]) if config.size_prior else None
+        self.log_frequency = nn.Buffer(torch.zeros(widths[-1]), persistent=False)
 
     @classmethod
     def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> Model:
-        return super().create(dataset, settings, {"votes": "node classes" in traits(dataset, settings)} | config)
+        found = traits(dataset, settings)
+        votes = "node classes" in found
+        own = {"votes": votes, "adjusted": votes and "skewed classes" in found}
+        return super().create(dataset, settings, own | config)
 
     @classmethod
     def activations(cls, size: Size, settings: Settings, passes: int) -> float:
@@ -93,6 +98,9 @@ class GPR(BuiltIn):
 
     def fit(self, loader: Loader) -> None:
         super().fit(loader)
+        if self.config.adjusted:
+            counts = pick(loader.dataset.y, loader.labelled["train"]).bincount(minlength=self.widths[-1])
+            self.log_frequency.copy_(counts.log1p().log_softmax(0))
         if (prior := self.prior) is not None:
             ids = loader.labelled["train"]
 
@@ -121,6 +129,7 @@ class GPR(BuiltIn):
         own = linear(x, last.weight, last.bias, backend)
         passed = self._votes(own, rate * config.vote_dropout) if config.votes else own
         mass = None if self.prior is None else self._mass(graph)
+        own = own + self.log_frequency.to(own.dtype) if config.adjusted else own
         return Encoded(passed, own if (config.own_loss or config.distil) and own.requires_grad else None, mass)
 
     def _votes(self, logits: Tensor, dropout: float) -> Tensor:

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphadv.batch import GraphBatch, View, first_rows
+from graphadv.data.dataset import Dataset
+from graphadv.nn.base import Model
 from graphadv.nn.builtin import BuiltIn, Config
 from graphadv.nn.features import Features, linear
-from graphadv.presets import BATCH_NORM
+from graphadv.presets import BATCH_NORM, MANY_FEATURES, Formula, traits
 from graphadv.settings import Settings
 from graphadv.training.footprint import Size
 from graphadv_kernels.dense import dense
@@ -21,7 +23,14 @@ class Residual(BuiltIn):
     trims, layer_peak = True, 8
     presets: ClassVar = {
         "nodes": {"layers": 4, "dropout": 0.2, "eps": 0.3, "average": 0.9},
-        "nodes, supervised": {"lam": 0.3},
+        "nodes, supervised": {
+            "warmup": Formula(  # it overfits few labels early, and the adversary has to come before that
+                "training labels / 50, within an eighth and a quarter of the epochs",
+                lambda run: min(max(run.labels // 50, run.epochs // 8), run.epochs // 4),
+            )
+        },
+        "nodes, classification": {"lam": 0.3},
+        "node classes, many features": {"dropout": 0.5},
         **BATCH_NORM,
     }
 
@@ -33,8 +42,15 @@ class Residual(BuiltIn):
         self.norms = nn.ModuleList(nn.BatchNorm1d(hidden) for _ in range(config.layers) if config.batch_norm)
 
     @classmethod
+    def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> Model:
+        """The skips let it learn a node with many features by heart, and then its neighbours teach it nothing."""
+        wide = {"nodes", "many features"} <= traits(dataset, settings)
+        return super().create(dataset, settings, ({"input_dropout": True} if wide else {}) | config)
+
+    @classmethod
     def activations(cls, size: Size, settings: Settings, passes: int) -> float:
-        return settings.hidden * (4 * settings.layers * passes + 6) + 4 * size.outputs
+        dropped = 2 * size.features * (size.features > MANY_FEATURES)
+        return settings.hidden * (4 * settings.layers * passes + 6) + 4 * size.outputs + dropped
 
     def encode(self, x: Features, graph: GraphBatch) -> Tensor:
         backend = graph.adjacency.graph.backend

@@ -18,7 +18,7 @@ def migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any]
         settings["calibrate"] = False
         config = content.pop("blueprint") if kind == "result" else content.pop("recipe")["blueprint"]
         if config is not None and settings["model"] in ("gpr", "gated"):
-            config = {"vote_size": 1.0, "vote_dropout": 0.0} | config
+            config = {"vote_size": 1.0, "vote_dropout": 0.0, "adjusted": False} | config
         elif config is not None:
             config = {name: value for name, value in config.items() if name not in _GPR_ONLY}
         content["config"] = config and config | {"weight_unit": 1.0, "raw_units": True}

@@ -16,7 +16,8 @@ class Ramp:
     def __init__(self, settings: Settings) -> None:
         self.whole, self.warmup, third = settings.lam, settings.warmup, (settings.epochs - settings.warmup) // 3
         self.length = third if settings.ramp else 0
-        self.settled = self.warmup + self.length + third if settings.lam else 0  # epochs before this one are early
+        wait = min(third, self.warmup or third)  # with the whole λ, for what the plain epochs taught to wear off
+        self.settled = self.warmup + self.length + wait if settings.lam else 0  # epochs before this one are early
 
     def lam(self, epoch: int) -> float:
         return self.whole * min(max(epoch + 1 - self.warmup, 0) / max(self.length, 1), 1.0) ** 2

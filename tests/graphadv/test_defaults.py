@@ -121,16 +121,19 @@ def test_a_model_that_learns_slowly_does_not_collapse_when_the_adversary_starts(
     assert train(changed(data, x=lambda x: (x > 1.7).float()), epochs=None).metrics["test"] > 0.93
 
 
-@pytest.mark.parametrize(("ramp", "expected", "kept"), [(True, [1 / 9, 4 / 9], 8), (False, [1, 1], 5)])
-def test_the_kept_epoch_comes_after_a_third_at_the_whole_of_lam(ramp, expected, kept, monkeypatch):
+@pytest.mark.parametrize(
+    ("ramp", "warmup", "expected", "kept"),
+    [(True, 2, [1 / 9, 4 / 9], 7), (False, 2, [1, 1], 4), (False, 4, [1, 1], 7), (False, 0, [1, 1], 3)],
+)
+def test_the_kept_epoch_has_had_the_whole_of_lam_for_a_while(ramp, warmup, expected, kept, monkeypatch):
     seen = []
     monkeypatch.setattr(
         "graphadv.training.scoring.Scorer.validate", lambda *_: {"loss": 1.0, "valid": 0.5, "valid_loss": 1.0}
     )
     gradients = Trainer.gradients
     monkeypatch.setattr(Trainer, "gradients", lambda *given: (seen.append(given[-1]), gradients(*given))[1])
-    assert train(DATA, epochs=11, warmup=2, ramp=ramp, lam=1).best_epoch == kept
-    assert seen == pytest.approx([0, 0, *expected, *[1] * 7])
+    assert train(DATA, epochs=warmup + 9, warmup=warmup, ramp=ramp, lam=1).best_epoch == kept
+    assert seen == pytest.approx([*[0] * warmup, *expected, *[1] * 7])
 
 
 @pytest.mark.parametrize(

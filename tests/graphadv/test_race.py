@@ -15,9 +15,11 @@ SMALL = {"hidden": 16, "epochs": 100}
 HALVES = {"train": range(300), "valid": range(300, 500), "test": range(500, 600)}
 
 
-def by_neighbours():
+def by_neighbours(one_way=False):
     """The class is whether a node's first feature has the sign of its neighbours' second. No vote can say that."""
     data = planted_graph(600, 4, features=2, classes=2, signal=0.0)
+    if one_way:
+        data.edge_index = data.edge_index[:, data.edge_index[0] > data.edge_index[1]]
     return changed(data, y=(data.x[:, 0] * pyg.SimpleConv("mean")(data.x, data.edge_index)[:, 1] > 0).long())
 
 
@@ -59,6 +61,13 @@ def test_the_vote_model_stays_without_a_clear_lead_and_one_way_edges_are_tried_b
     assert (result.settings["model"], result.model.undirected) == ("gpr", True)
 
 
+def test_each_model_gets_the_directions_that_suit_it(capsys):
+    data = by_neighbours(one_way=True)
+    result = train(data, split=HALVES, progress=True, **SMALL)
+    assert "undirected=True is not chosen for 'residual'" in capsys.readouterr().err
+    assert (result.settings["model"], result.model.undirected) == ("residual", False)
+
+
 @pytest.mark.parametrize("settings", [{"own_loss": 0.5}, {"model": "gpr"}, {"epochs": 99}], ids=str)
 def test_no_trial_goes_against_a_setting_or_outlasts_a_short_run(settings, monkeypatch):
     monkeypatch.setattr("graphadv.train.Trainer.trial", None)
@@ -97,3 +106,17 @@ def test_a_rare_class_is_predicted_at_its_rate(tmp_path):
     chance = graphadv.load(tmp_path / "model").model(data.x, data.edge_index).softmax(1)[:, 1]
     assert chance[data.val_mask].mean().item() == pytest.approx(data.y[data.val_mask].float().mean().item(), abs=0.01)
     assert (chance[data.y == 1] > 0.5).float().mean() > 0.6
+
+
+def test_input_dropout_does_not_depend_on_where_a_column_has_its_zero():
+    data = changed(planted_graph(100, features=300), x=torch.Tensor.double)
+    near, far = (train(changed(data, x=data.x + shift), model="residual") for shift in (0, 1000))
+    assert near.model.config.input_dropout
+    assert_close(far.model(data.x + 1000, data.edge_index), near.model(data.x, data.edge_index))
+
+
+def test_regression_with_few_labels_does_not_run_away():
+    data = planted_graph(400, features=100)
+    y = pyg.SimpleConv("mean")(data.x[:, :3], data.edge_index)
+    history = train(changed(data, y=y / y.std()), model="sage", epochs=200).history
+    assert history[-1]["valid"] < 1.1 * history[49]["valid"]
