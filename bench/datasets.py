@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import zipfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid, TUDataset
-from torch_geometric.utils import grid, remove_self_loops
+from torch_geometric.utils import grid, remove_self_loops, scatter
 
 from graphadv.data.named import ogb_dataset
 from graphadv.data.npz import edges_from_pairs, read_npz, undirected_edges, with_split
+from graphadv.data.reading import edges_of
 
 _PARTS = ("train", "val", "test")
 
@@ -72,6 +73,11 @@ def _arxiv() -> Data:
     return data
 
 
+def _arxiv_as_shipped() -> Data:
+    """Each citation points one way, from the citing paper."""
+    return _arxiv().update({"edge_index": edges_of(sp.load_npz(root() / "graphs/ogbn_arxiv/adj_full.npz"))[0]})
+
+
 def _first_fold(data: Data) -> Data:
     return with_split(data, *(data[f"{part}_mask"][:, 0].nonzero()[:, 0] for part in _PARTS))
 
@@ -105,10 +111,37 @@ def scratch_copy(kind: str, name: str) -> str:
     return _scratch().name
 
 
+def _numbers(data: Data) -> Data:
+    """Three generated labels: a linear function of a node's features, that of its neighbours', and their product."""
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.linalg.eigh(torch.cov(data.x.t()))[1][:, -16:]
+    own, other = (data.x @ directions @ torch.randn(16, 2, generator=generator)).t()
+    around = scatter(other[data.edge_index[0]], data.edge_index[1], dim_size=len(own), reduce="mean")
+    own, around = ((each - each.mean()) / each.std() for each in (own, around))
+    y = torch.stack([own + around, around, own * around], 1)
+    return data.update({"y": y + 0.3 * torch.randn(y.shape, generator=generator)})
+
+
+def _several_labels(data: Data) -> Data:
+    """A node has its own class, and each one that a third of its neighbours have."""
+    y = torch.nn.functional.one_hot(data.y).float()
+    around = scatter(y[data.edge_index[0]], data.edge_index[1], dim_size=len(y), reduce="mean")
+    return data.update({"y": (y + around >= 1 / 3).float()})
+
+
+VARIANTS: dict[str, Any] = {
+    "10%": drawn_split,
+    "60%": partial(drawn_split, train=60, valid=20),
+    "regression": _numbers,
+    "multi-label": _several_labels,
+}
+
+
 def node_task(name: str) -> Data:
-    """A name may end in " 60%", for a drawn split of 60% / 20% / 20%."""
-    if name.endswith(" 60%"):
-        return drawn_split(node_task(name.removesuffix(" 60%")), 60, 20)
+    """A name may end in one of `VARIANTS`."""
+    base, _, variant = name.rpartition(" ")
+    if base:
+        return VARIANTS[variant](node_task(base))
     if name in ("cora", "citeseer", "pubmed", "polblogs"):
         return prognn(name)
     if name in ("Cora", "CiteSeer", "PubMed"):
@@ -117,7 +150,7 @@ def node_task(name: str) -> Data:
         return drawn_split(read_npz(root() / "graphs" / name / f"{name}.npz"))
     if name in ("tolokers", "squirrel_filtered"):
         return _first_fold(read_npz(root() / "graphs" / name / f"{name}.npz"))
-    return {"arxiv": _arxiv, "github": _github, "minesweeper": minesweeper}[name]()
+    return {"arxiv": _arxiv, "arxiv-directed": _arxiv_as_shipped, "github": _github, "minesweeper": minesweeper}[name]()
 
 
 def graph_task(name: str) -> Any:

@@ -3,12 +3,14 @@
 import argparse
 from pathlib import Path
 
-from bench.accuracy import defaults, methods, mini_batches, precision, robustness
+from bench.accuracy import defaults, kinds, methods, mini_batches, precision, robustness
 from bench.accuracy.runs import Runs
 from bench.speed.measure import markdown
 
 TABLES = {
-    "kinds": defaults.kinds,
+    "kinds": kinds.kinds,
+    "arxiv": kinds.arxiv,
+    "named-models": kinds.named_models,
     "rare-classes": defaults.rare_classes,
     "edits": defaults.edits,
     "paper-rows": defaults.paper_rows,

@@ -17,6 +17,7 @@ from graphadv.training.devices import own_random_state
 Options = dict[str, Any]
 _PLAIN_GRID = [{"weight_decay": decay, "dropout": rate} for decay in (5e-5, 5e-4, 5e-3) for rate in (0.5, 0.8)]
 _LARGE_GRID = [{"weight_decay": decay, "dropout": rate} for decay, rate in ((0.0, 0.2), (5e-5, 0.5), (5e-4, 0.5))]
+_RESIDUAL = {"model": "residual", "lam": 0, "standardise": True}  # a residual GraphSAGE, trained plainly
 _DEFENCES = {"GCN-Jaccard": baselines.JaccardGCN, "GCN-SVD": baselines.SvdGCN, "GNNGuard": baselines.GNNGuard}
 
 # name: (fixed settings, choices to tune). Those built on a GCN start from the tuned GCN's settings.
@@ -43,7 +44,12 @@ def graph(name: str) -> Any:
 
 
 def trained(method: str, options: Options, data: Any, seed: int, **protocol: Any) -> Any:
-    settings = CONTENDERS[method][0] | options | protocol | {"seed": seed, "progress": False}
+    settings = (
+        (_RESIDUAL if method == "residual" else CONTENDERS[method][0])
+        | options
+        | protocol
+        | {"seed": seed, "progress": False}
+    )
     if method not in ("defaults", "noise control"):  # as they are published
         settings = {"standardise": False, "calibrate": False} | settings
     with own_random_state(torch.device("cpu"), seed):

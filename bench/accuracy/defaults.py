@@ -1,52 +1,25 @@
-"""The default call: on each kind of graph, under edits of features and edges, and in the paper's rows."""
+"""The default call: on rare classes, under edits of features and edges, and in the paper's rows."""
 
 import statistics
-from typing import Any
 
 import torch
-from torch import Tensor
 
 import graphadv
 from bench.accuracy.contenders import Options, graph, trained, tuned
-from bench.accuracy.robustness import CITATIONS, PRINTED, ROWS, evasion, hidden_part, poisoned
+from bench.accuracy.robustness import CITATIONS, PRINTED, ROWS, attacked, evasion, hidden_part, poisoned
 from bench.accuracy.runs import Runs, mean, spread
 from bench.speed.measure import Row
 
 SEEDS = 3
-KINDS = dict.fromkeys(["Cora", "CiteSeer", "PubMed", "squirrel_filtered", "minesweeper", "tolokers"], SEEDS)
-KINDS["amazon_computers 60%"] = 1
 
 
-def calibration_error(logits: Tensor, y: Tensor, bins: int = 15) -> float:
-    confidence, predicted = logits.softmax(1).max(1)
-    gap = confidence - (predicted == y).float()
-    return float(gap.new_zeros(bins + 1).index_add_(0, (confidence * bins).long(), gap).abs().sum() / len(y))
-
-
-def default_call(name: str, seed: int) -> dict[str, Any]:
-    data = graph(name)
-    result = trained("defaults", {}, data, seed)
-    with torch.no_grad():
-        error = calibration_error(result.model(data.x, data.edge_index)[data.test_mask], data.y[data.test_mask])
-    return result.metrics | {"metric": result.metric, "model": result.settings["model"], "error": error}
-
-
-def kinds(runs: Runs) -> list[Row]:
-    found = {name: runs((default_call, name, seed) for seed in range(seeds)) for name, seeds in KINDS.items()}
-    return [
-        {"graph": name, "seeds": len(each), "chosen": ", ".join(sorted({str(run["model"]) for run in each}))}
-        | {"metric": each[0]["metric"], "test": (spread if len(each) > 1 else mean)(each, "test")}
-        | {"calibration error": mean(each, "error")}
-        for name, each in found.items()
-    ]
-
-
-def rare_class(method: str, options: Options, seed: int) -> dict[str, float]:
+def rare_class(method: str, options: Options, poison: float, seed: int) -> dict[str, float]:
     """Each seed takes another class of Cora against the rest."""
     from sklearn.metrics import average_precision_score, f1_score
 
     data = graph("cora").clone()
     data.y = (data.y == seed).long()
+    data.edge_index = attacked("cora", "meta", poison) if poison else data.edge_index
     with torch.no_grad():
         out = trained(method, options, data, seed).model(data.x, data.edge_index)[data.test_mask].diff()[:, 0]
     y = data.y[data.test_mask]
@@ -55,8 +28,11 @@ def rare_class(method: str, options: Options, seed: int) -> dict[str, float]:
 
 def rare_classes(runs: Runs) -> list[Row]:
     best: dict[str, Options] = {"GCN": tuned(runs, ["cora"], ["GCN"])["cora", "GCN"], "defaults": {}}
-    found = runs.grid(lambda m, _, seed: (rare_class, m, best[m], seed), best, [""], 7)
-    return [{"": m} | {name: mean(each, name) for name in each[0]} for (m, _), each in found.items()]
+    found = runs.grid(lambda poison, m, seed: (rare_class, m, best[m], poison, seed), (0, 0.25), best, 7)
+    return [
+        {"Metattack": f"{poison:.0%}", "model": m} | {name: mean(each, name) for name in each[0]}
+        for (poison, m), each in found.items()
+    ]
 
 
 def edited(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
