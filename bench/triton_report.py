@@ -88,7 +88,8 @@ def _call_everything(thorough: bool) -> None:
         for training in (True, False):
             norm = torch.nn.BatchNorm1d(width, dtype=sum_dtype(dtype)).train(training)
             batch_norm(x, norm, True, "triton").sum().backward()
-        cross_entropy(x, sharpened(x.detach(), 0.5, "triton")[0], "triton")
+        target, entropy = sharpened(x.detach(), 0.5, "triton")
+        cross_entropy(x, target, "triton", entropy)
     Graph(graph.edge_index(), 64, "triton", check=False)
     with mock.patch("graphadv_kernels.graph.gpu.SORTED_AT_ONCE", 512):
         bodies("graph", "triton").group(*graph.edge_index(), 64, False)

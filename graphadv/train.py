@@ -135,7 +135,7 @@ class Trainer:
             raise ValueError(f"loader gave no batch in epoch {epoch}; it must be iterable again and again")
         self.ranks.broadcast(self.model)  # each has had batch statistics of its own
         with self.loader.autocast():
-            record = {"epoch": epoch} | self.scorer.validate(self.average.model, torch.stack(losses).mean())
+            record = {"epoch": epoch} | self.scorer.validate(self.average.model, losses)
         if not math.isfinite(loss := record["loss"] + record.get("valid_loss", 0)):
             untrained = epoch == 0 and not math.isfinite(record["loss"])
             advice = "check the model" if untrained else f"lower lr={self.settings.lr}"

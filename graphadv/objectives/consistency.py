@@ -24,7 +24,7 @@ class Consistency(Objective):
         """ℓ(F(G), y) + λ · ℓ(F(G), F(G′))."""
         view = self.model.encoded(graph.view())
         out = self.model.run(view)
-        return self.model.task_loss(task_loss, out, view) + lam * self.consistency(attack, view, out)
+        return self.model.task_loss(task_loss, out, view).add(self.consistency(attack, view, out), alpha=lam)
 
     def consistency(self, attack: Attack, view: View, out: Tensor | None = None) -> Tensor:
         """ℓ(F(G), F(G′)) in training mode. `out` is F(G), if the caller has it."""

@@ -88,4 +88,4 @@ class Task:
         target, entropy = sharpened(cls.logits(clean), settings.temperature, backend)
         if settings.loss == "l2":
             return lambda out: (cls.logits(widened(out)).softmax(1) - target).square().sum(1).mean()
-        return lambda out: cross_entropy(cls.logits(out), target, backend) - entropy
+        return lambda out: cross_entropy(cls.logits(out), target, backend, entropy)

@@ -26,29 +26,32 @@ class Scorer:
         self.supervised = loader.settings.supervised
         self.y = None if y is None else y.to(loader.device)
         self._targets = None if self.y is None else self.model.targets(self.y)
+        self._parts: dict[str, Tensor] = {}
         if self.supervised and not len(loader.labelled["valid"]):
             warnings.warn("the data has no validation labels, so the last epoch is kept", stacklevel=2)
 
     def targets(self, part: str) -> Tensor:
-        return pick(self._targets, self.loader.labelled[part])
+        if part not in self._parts:
+            self._parts[part] = pick(self._targets, self.loader.labelled[part])
+        return self._parts[part]
 
     def loss_of(self, step: Step) -> Loss:
         if (task := self.task) is None or not self.supervised or not len(step.ids):
             return lambda out: out[:0].sum()
-        y = pick(self._targets, step.ids)
+        y = self.targets("train") if step.ids is self.loader.labelled["train"] else pick(self._targets, step.ids)
         return lambda out: task.loss(widened(out.index_select(0, step.rows)), y)
 
-    def validate(self, model: Model, loss: Tensor) -> dict[str, float]:
-        """An epoch's figures, with its training `loss`. They come to the host in one copy, the epoch's only wait."""
+    def validate(self, model: Model, losses: list[Tensor]) -> dict[str, float]:
+        """An epoch's figures, with its steps' `losses`. They come to the host in one copy, the epoch's only wait."""
         ids = self.loader.labelled["valid"]
         if not self.supervised or self.task is None or not len(ids):
-            return {"loss": float(loss)}
+            return {"loss": float(torch.stack(losses).mean())}
         out = widened(self.loader.outputs(model, ids, final=False))
         with torch.no_grad():
-            parts = loss[None], self.task.loss(out, self.targets("valid"))[None], self.model.output(out).flatten()
-        joined = torch.cat(parts).cpu()
-        score = self.task.score(joined[2:].view(out.shape), pick(self.loader.dataset.y, ids).cpu())
-        return {"loss": float(joined[0]), "valid": score, "valid_loss": float(joined[1])}
+            parts = *losses, self.task.loss(out, self.targets("valid")), self.model.output(out)
+        steps, loss, out = torch.cat([part.flatten() for part in parts]).cpu().split([len(losses), 1, out.numel()])
+        score = self.task.score(out.view(len(ids), -1), pick(self.loader.dataset.y, ids).cpu())
+        return {"loss": float(steps.mean()), "valid": score, "valid_loss": float(loss)}
 
     def merit(self, record: dict[str, float], early: bool = False) -> list[float]:
         """Higher is better: the metric, then the loss. Without validation, the later epoch.

@@ -15,10 +15,11 @@ def test_matches_torch(target, rows, width, size, dtype):
     clean, logits = (size * torch.randn(2, rows, width, device=target.device)).to(dtype)
     expected = (clean.double() / 0.5).softmax(1)
     found = sharpened(clean, 0.5, target.backend)
-    assert_all_close(found, [expected, F.cross_entropy(clean.double() / 0.5, expected)], found[0].dtype)
+    entropy = F.cross_entropy(clean.double() / 0.5, expected, reduction="none")
+    assert_all_close(found, [expected, entropy], found[0].dtype)
     assert_all_close(
-        with_gradients(lambda z: cross_entropy(z, found[0], target.backend), logits),
-        with_gradients(lambda z: F.cross_entropy(z, expected), logits.double()),
+        with_gradients(lambda z: cross_entropy(z, found[0], target.backend, found[1]), logits),
+        with_gradients(lambda z: F.cross_entropy(z, expected) - entropy.mean(), logits.double()),
         dtype,
     )
 

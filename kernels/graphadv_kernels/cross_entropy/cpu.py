@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ def _softmax(dtype: torch.dtype) -> Callable[..., None]:
 
     def body(
         task: int, tasks: int, rows: int, width: int, logits: Stored, scale: float, target: Reals,
-        slope: Stored, each: Reals,
+        floor: Reals, slope: Stored, each: Reals,
     ) -> None:  # fmt: skip
         zero = zeros(logits, BLOCK)
         for row in range(*task_range(rows, task, tasks)):
@@ -51,11 +52,11 @@ def _softmax(dtype: torch.dtype) -> Callable[..., None]:
                 else:
                     store_block(target, at + col, found, width - col)
                 matched += where(count_from(col, BLOCK) < width, wanted * z, 0)
-            each[row] = math.log(normaliser) - total(matched)
+            each[row] = math.log(normaliser) - total(matched) - (floor[row] if given(floor) else 0)
 
     return body
 
 
-def softmax(logits: Tensor, scale: float, target: Tensor, slope: Tensor | None, each: Tensor) -> None:
+def softmax(logits: Tensor, *others: Any) -> None:
     tasks = task_count(logits.numel() + 64 * len(logits))
-    _softmax(logits.dtype)(tasks, *logits.shape, logits, scale, target, slope, each)
+    _softmax(logits.dtype)(tasks, *logits.shape, logits, *others)

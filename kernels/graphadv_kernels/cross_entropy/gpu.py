@@ -11,7 +11,7 @@ from graphadv_kernels.runtime.tiles import narrowed, number
 @triton.jit(do_not_specialize=["rows", "scale"])
 def softmax_kernel(
     rows: tl.tensor, width: tl.tensor, logits: tl.tensor, scale: tl.tensor, target: tl.tensor,
-    slope: tl.tensor, each: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr,
+    floor: tl.tensor, slope: tl.tensor, each: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Logits are rows × width. A program owns ROWS rows, and walks them twice, COLS at a time."""
     REAL: tl.constexpr = each.dtype.element_ty
@@ -37,13 +37,15 @@ def softmax_kernel(
             tl.store(slope + at, narrowed((found - wanted) / rows, slope), live)
         matched += tl.sum(wanted * z, 1, keep_dims=True)
         done += COLS
+    if floor is not None:
+        matched += tl.load(floor + row, row < rows, other=0)
     tl.store(each + row, tl.log(normaliser) - matched, row < rows)
 
 
-def softmax(logits: Tensor, scale: float, target: Tensor, slope: Tensor | None, each: Tensor) -> None:
+def softmax(logits: Tensor, scale: float, *others: Tensor | None) -> None:
     rows, width = logits.shape
     tile = tiles.row_tile(width)
     with tiles.on_device(logits):
         softmax_kernel[(triton.cdiv(rows, tile[0]),)](
-            rows, width, logits, tiles.float_bits(scale), target, slope, each, *tile, num_warps=8
+            rows, width, logits, tiles.float_bits(scale), *others, *tile, num_warps=8
         )

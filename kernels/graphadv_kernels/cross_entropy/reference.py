@@ -6,7 +6,8 @@ from graphadv_kernels.runtime.backends import widened
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    return -(target * widened(logits).log_softmax(1)).sum(1).mean()
+    """For each row."""
+    return -(target * widened(logits).log_softmax(1)).sum(1)
 
 
 def sharpened(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
