@@ -18,22 +18,31 @@ ROOT = Path(__file__).parents[1]
 # Arguments of pytest. The manual's snippets choose the GPU by themselves.
 _TESTS = {
     str(file.relative_to(ROOT)): ["-k", "triton"]
-    for file in [*sorted(ROOT.glob("tests/kernels/test_*.py")), *ROOT.glob("tests/graphadv/test_adversary.py")]
-    if re.search(r"def test_\w+\(\s*(triton_target|target|fused)\b", file.read_text()) and "compiles" not in file.name
+    for file in sorted(ROOT.glob("tests/*/test_*.py"))
+    if re.search(r"def test_\w+\(\s*(triton_target|target|fused)\b", file.read_text())
 }
-_TESTS |= {"tests/graphadv/test_training.py": ["-k", "triton"], "tests/test_docs.py": ["-k", "snippets"]}
+_TESTS |= {"tests/test_docs.py": ["-k", "snippets"]}
 
 
 def _training(device: str) -> list[dict[str, Any]]:
-    """The default call and sampled epochs on a generated graph, with the time of the last epoch."""
+    """The default call, sampled epochs and batches of graphs on generated data, with the time of the last epoch."""
+    from torch_geometric.data import Data
+
     import graphadv
     from graphadv.data.synthetic import planted_graph
 
     rows, data = [], planted_graph(nodes=2000 if device == "cpu" else 50_000)
-    for name, settings in {"default": {}, "sampled": {"model": "sage", "batch_size": 1024, "epochs": 3}}.items():
+    small = (planted_graph(20, 3, 8, 2, seed=seed) for seed in range(500))
+    graphs = [Data(g.x + at % 5, g.edge_index, y=g.y[:1] * 0 + at % 5) for at, g in enumerate(small)]
+    runs: dict[str, tuple[Any, dict[str, Any]]] = {
+        "default": (data, {}),
+        "sampled": (data, {"model": "sage", "batch_size": 1024, "epochs": 3}),
+        "graphs": (graphs, {"epochs": 20}),
+    }
+    for name, (given, settings) in runs.items():
         ends: list[float] = []
         settings |= {"callback": lambda _, ends=ends: ends.append(time.perf_counter()), "progress": False}
-        score = graphadv.train_fast(data, device=device, **settings).metrics["test"]
+        score = graphadv.train_fast(given, device=device, **settings).metrics["test"]
         if not score > 0.4:
             raise AssertionError(f"the {name} run scores {score}, where chance is 0.2")
         rows.append({"run": name, "test": score, "epoch seconds": ends[-1] - ends[-2]})

@@ -210,6 +210,8 @@ class PretendGPU(ExitStack):
         numba = backends.bodies(module.__name__.split(".")[-2], "cpu")
 
         def body(name):
+            if name == "pad":
+                return lambda x, out: out.copy_(torch.nn.functional.pad(x, (0, out.shape[1] - x.shape[1])))
             if name == "schedule":
                 return lambda ptr, *_: ptr.new_empty(0, 4)
             return lambda *arguments, **named: self._launch(getattr(numba, name), *arguments, **named)

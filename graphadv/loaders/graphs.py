@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphadv.data.dataset import Dataset
 from graphadv.loaders.base import Loader, Step, pick, ranges
-from graphadv.loaders.packed import Packed, SortedEdges
+from graphadv.loaders.packed import Packed, SortedEdges, prefetched
 from graphadv.nn.base import Model
 from graphadv_kernels import Graph
 from graphadv_kernels.graph.csr import CSR
@@ -32,8 +32,10 @@ class GraphBatches(Loader):
             self.x = self.model.read(None, edge_index, torch.repeat_interleave(self.node_ptr.diff())).bool()
 
     def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
-        for ids, weight in self.shards(generator):
-            yield Step(self.pack(ids).deliver(self), torch.arange(len(ids), device=self.device), ids, weight)
+        shards = list(self.shards(generator))
+        batches = prefetched(self, lambda step: self.pack(shards[step][0]), len(shards))
+        for graph, (ids, weight) in zip(batches, shards, strict=True):
+            yield Step(graph, torch.arange(len(ids), device=self.device), ids, weight)
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
         def own() -> tuple[Tensor, ...]:

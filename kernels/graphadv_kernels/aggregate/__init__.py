@@ -10,10 +10,10 @@ from graphadv_kernels.aggregate.sums import sum_rows
 from graphadv_kernels.graph import Graph
 from graphadv_kernels.graph.checks import check_floats
 from graphadv_kernels.runtime.backends import sum_dtype
-from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
+from graphadv_kernels.runtime.dispatch import is_plain, needs_reference
+from graphadv_kernels.scale import inverse_degree
 
 _Factors = tuple[Tensor | None, Tensor | None, Tensor | None]
-_POWERS = {"sym": -0.5, "row": -1.0}
 
 
 def aggregate(
@@ -68,8 +68,7 @@ class Adjacency:
         """Σ hop_weights[k] · Âᵏ · x, where Â is `aggregate` with these options on a square graph."""
         graph = self.graph
         together = x.shape[1] * (len(hop_weights) - 1) if x.dim() == 2 else 0
-        inputs = x, hop_weights, self.weight, self.degree
-        special = needs_reference(*inputs) or is_traced(*inputs)
+        special = is_plain(x, hop_weights, self.weight, self.degree)
         if special or together <= 0 or graph.backend == "reference" or x.dtype == torch.float16:
             return hop_by_hop(lambda x: self.aggregate(x, norm, self_loops), x, hop_weights)
         if graph.num_sources != graph.num_targets:
@@ -77,9 +76,11 @@ class Adjacency:
         factors = (None if t is None else t.contiguous() for t in self._factors(x, norm, self_loops))
         backend, width = graph.backend, x.shape[1]
         missing = -width % (16 // x.element_size()) if backend == "triton" else 0
-        padded = torch.nn.functional.pad(x, (0, missing)) if missing else x  # once, and not at every hop
-        arguments = padded, hop_weights, *factors, graph.topology, norm == "sym", backend
-        out = WideHops.apply(*arguments, self.mirrored) if together > NARROW_WIDTH else NarrowHops.apply(*arguments)
+        arguments = hop_weights, *factors, graph.topology, norm == "sym", backend
+        if together > NARROW_WIDTH:  # rows are padded once, and not at every hop
+            out = WideHops.apply(torch.nn.functional.pad(x, (0, missing)) if missing else x, *arguments, self.mirrored)
+        else:
+            out = NarrowHops.apply(x, *arguments, width + missing)
         return out[:, :width] if missing else out
 
     def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:
@@ -116,19 +117,13 @@ class Adjacency:
 
     def scale(self, norm: str, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor:
         """Each target's degree, loops included, to the power that `norm` asks for."""
-        if norm not in _POWERS:
+        if norm not in ("sym", "row"):
             raise ValueError(f"norm must be None, 'sym' or 'row', not {norm!r}")
         mode = (torch.is_grad_enabled(), torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
         key = None if isinstance(self_loops, Tensor) else (norm, float(self_loops), dtype, mode)
         if key in self._scales:
             return self._scales[key]
-        degree, loops = self.in_degree(dtype), self.loops(self_loops, dtype)
-        if loops is not None:
-            if loops.dim() != degree.dim():
-                degree, loops = (t if t.dim() == 2 else t[:, None] for t in (degree, loops))
-            degree = degree + loops
-        # Infinity stands in for zero, as both its negative powers and their derivatives are zero.
-        scale = degree.masked_fill(degree == 0, torch.inf).pow(_POWERS[norm])
+        scale = inverse_degree(self.in_degree(dtype), self.loops(self_loops, dtype), norm == "sym", self.graph.backend)
         if key is not None and not needs_reference():
             self._scales[key] = scale
         return scale
@@ -136,20 +131,19 @@ class Adjacency:
     def in_degree(self, dtype: torch.dtype) -> Tensor:
         incoming, backend = self.graph.incoming, self.graph.backend
         if self.degree is not None:
-            return self.degree.to(dtype)
+            return _as(self.degree, dtype)
         if self.weight is None:
             return incoming.degrees().to(dtype)
-        return sum_rows(self.weight.to(dtype), incoming, backend)
+        return sum_rows(_as(self.weight, dtype), incoming, backend)
 
     def loops(self, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor | None:
         """The weight of the loop that is added to each node."""
         if isinstance(self_loops, Tensor):
             check_values("self_loops", self_loops, self.graph, self.graph.num_targets, "nodes", (1, 2))
-            return self_loops.to(dtype)
+            return _as(self_loops, dtype)
         if not self_loops:
             return None
-        missing = self.graph.missing_loops
-        missing = missing if missing.dtype == dtype else missing.to(dtype)
+        missing = _as(self.graph.missing_loops, dtype)
         return missing if self_loops == 1 else missing * self_loops
 
 
@@ -161,6 +155,11 @@ def check_values(name: str, values: Tensor, graph: Graph, count: int, of: str, d
         raise ValueError(f"{name} must have {dims[0]} or {dims[1]} dimensions, not shape {shape}")
     if not isinstance(rows := values.shape[0], Tensor) and rows != count:  # it is a tensor in `torch.jit.trace`
         raise ValueError(f"{name} has {rows} rows, but the graph has {count} {of}")
+
+
+def _as(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes a microsecond to do nothing."""
+    return values if values.dtype == dtype else values.to(dtype)
 
 
 def _per_head(factor: Tensor | None, x: Tensor) -> Tensor | None:

@@ -193,6 +193,11 @@ def spmm(
         )  # fmt: skip
 
 
+def pad(x: Tensor, out: Tensor) -> None:
+    """On a CPU, `out` is as wide as `x`."""
+    out.copy_(x)
+
+
 def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:
     tasks = task_count(2 * csr.edges * heads)
     _row_sum(out.dtype)(tasks, csr.ptr, csr.eid, csr.rows, heads, values, factors, out)

@@ -47,19 +47,22 @@ def _differentiable_backward(ctx: Any, inputs: Any, grad: Tensor) -> tuple[Tenso
 
 
 class NarrowHops(torch.autograd.Function):
-    """After `x` and `hop_weights`, the arguments are those of the aggregation operator."""
+    """After `x` and `hop_weights`, the arguments are those of the aggregation operator, and the output's width.
+
+    Rows are padded to that with zeros.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, hop_weights: Tensor, weight: Any, scale: Any, loops: Any, *rest: Any) -> Tensor:
-        topology, symmetric, backend = ctx.rest = rest
-        spmm, incoming = bodies("aggregate", backend).spmm, directions(topology)[0]
-        states = empty((len(hop_weights), *x.shape), x)
+        (topology, symmetric, backend), shape = rest[:3], (x.shape[0], rest[3])
+        ctx.rest, body, incoming = rest[:3], bodies("aggregate", backend), directions(topology)[0]
+        states = empty((len(hop_weights), *shape), x)
         each = states.unbind()
-        each[0].copy_(x)
+        body.pad(x, each[0])
         for before, after in pairwise(each):
-            spmm(incoming, 1, before, weight, scale, scale if symmetric else None, loops, after)
+            body.spmm(incoming, 1, before, weight, scale, scale if symmetric else None, loops, after)
         ctx.save_for_backward(x, hop_weights, weight, scale, loops, states)
-        out = x.new_empty(x.shape)  # given `out`, autocast leaves the product in the type of `x`
+        out = x.new_empty(shape)  # given `out`, autocast leaves the product in the type of `x`
         torch.mm(hop_weights[None].to(x.dtype), states.flatten(1), out=out.view(1, -1))
         return out
 
@@ -68,16 +71,16 @@ class NarrowHops(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, states = ctx.saved_tensors
         wanted, (topology, symmetric, backend) = ctx.needs_input_grad[:5], ctx.rest
+        x, hop_weights, weight, scale, loops = inputs
         if torch.is_grad_enabled():
-            return _differentiable_backward(ctx, inputs, grad)
-        _, hop_weights, weight, scale, loops = inputs
+            return _differentiable_backward(ctx, inputs, grad[:, : x.shape[1]])
         spmm, outgoing = bodies("aggregate", backend).spmm, directions(topology)[1]
         grads = torch.mul(hop_weights.to(grad.dtype)[:, None, None], grad, out=empty(states.shape, states))
         each = grads.unbind()
         for hop in range(len(each) - 1, 0 if wanted[0] else 1, -1):
             spmm(outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, each[hop - 1], add="out")
         result = [
-            each[0],
+            each[0][:, : x.shape[1]],
             widened(states.flatten(1)) @ widened(grad.flatten()) if wanted[1] else None,
             None,
             None,
@@ -86,7 +89,7 @@ class NarrowHops(torch.autograd.Function):
         if any(wanted[2:]):
             sides = (t.transpose(0, 1).flatten(1) for t in (grads[1:], states[:-1]))
             result[2:] = aggregate_backward_op(*sides, weight, scale, loops, *ctx.rest, False, True)[1:]
-        return (*(g if want else None for g, want in zip(result, wanted, strict=True)), None, None, None)
+        return (*(g if want else None for g, want in zip(result, wanted, strict=True)), None, None, None, None)
 
 
 def _horner(x: Tensor, hop_weights: Tensor, factors: Any, rest: Any, keep: bool) -> list[Tensor]:
@@ -161,5 +164,5 @@ class WideHops(torch.autograd.Function):
             dweight = dweight if eid is None else body.permute(eid, dweight, True, empty(dweight.shape, dweight))
             result[2:] = dweight, on_nodes[0], sums[0]
             if scale is not None:
-                scale_gradient(body, incoming, (weight, scale, loops), result[2:], sums[1] if symmetric else None)
+                scale_gradient(backend, incoming, (weight, scale, loops), result[2:], sums[1] if symmetric else None)
         return (*(g if want else None for g, want in zip(result, wanted, strict=True)), None, None, None, None)

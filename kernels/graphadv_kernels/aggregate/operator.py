@@ -75,22 +75,18 @@ def _aggregate_backward(
     loop_dot = None if loops is None else dloops
     body.spmm(*inputs, dx if features else None, x.contiguous(), dweight, loop_dot, sent)
     if scale is not None:
-        scale_gradient(body, incoming, (weight, scale, loops), grads[1:], sent)
+        scale_gradient(backend, incoming, (weight, scale, loops), grads[1:], sent)
     return grads
 
 
-def scale_gradient(body: Any, incoming: CSR, factors: Any, grads: Any, sent: Tensor | None) -> None:
+def scale_gradient(backend: str, incoming: CSR, factors: Any, grads: Any, sent: Tensor | None) -> None:
     """Fills the scale's gradient from those of the weights and the loops. `sent` is the flow, if symmetric.
 
     Every term is linear in the scales of its ends, so scale · dscale = Σ weight · dweight.
     """
     (weight, scale, loops), (dweight, dscale, dloops) = factors, grads
-    body.row_sum(incoming, scale.shape[1] if scale.dim() == 2 else 1, dweight, weight, dscale)
-    if sent is not None:
-        dscale += sent
-    if loops is not None:
-        dscale.addcmul_(loops, dloops, value=1 if sent is None else 2)
-    dscale.div_(scale).masked_fill_(scale == 0, 0)
+    bodies("aggregate", backend).row_sum(incoming, scale.shape[1] if scale.dim() == 2 else 1, dweight, weight, dscale)
+    bodies("scale", backend).divide(dscale, sent, loops, None if loops is None else dloops, scale)
 
 
 def _aggregate_backward_fake(

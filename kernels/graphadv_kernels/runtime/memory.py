@@ -113,5 +113,6 @@ def empty(shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) 
 def moved(tensor: Tensor | None, device: torch.device) -> Any:
     """`tensor` on `device`. From the CPU to a GPU it goes through pinned memory, so the host does not wait."""
     if tensor is not None and tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        whole = tensor.contiguous() if tensor.layout == torch.strided else tensor  # an expanded one cannot be pinned
+        return whole.pin_memory().to(device, non_blocking=True)
     return None if tensor is None else tensor.to(device)

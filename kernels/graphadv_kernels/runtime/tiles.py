@@ -51,13 +51,17 @@ def pad_kernel(
     tl.store(out + at, tl.load(x + row * width + col, (at < count) & (col < width), other=0), at < count)
 
 
+def pad(x: Tensor, out: Tensor) -> None:
+    over_values(pad_kernel, out.numel(), x.contiguous(), out.numel(), x.shape[-1], out.shape[-1], out)
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x` with each row padded by zeros to a multiple of 16 bytes, the widest load of a GPU."""
     missing = -x.shape[-1] % (16 // x.element_size())
     if not missing and x.data_ptr() % 16 == 0:
         return x
     out = x.new_empty(*x.shape[:-1], x.shape[-1] + missing)
-    over_values(pad_kernel, out.numel(), x, out.numel(), x.shape[-1], out.shape[-1], out)
+    pad(x, out)
     return out
 
 
