@@ -6,14 +6,17 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphadv.data.checks import check_eps
-from graphadv_kernels import Adjacency, Graph
+from graphadv_kernels import Adjacency, Graph, aggregate
 from graphadv_kernels.candidates import merge_values
 from graphadv_kernels.graph.coalesce import CoalescedGraph, Merge, coalesce
 from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.sample import first_targets, trimmed
+
+_USUAL_SIZE = 32  # nodes of a graph; sums are divided by it
 
 
 class CleanEdges(NamedTuple):
@@ -81,10 +84,15 @@ class GraphBatch:
         graphs: Any = (batch.max() if torch.jit.is_tracing() else batch.max().item()) + 1
         return Graph(torch.stack([nodes, batch]), (graph.num_targets, graphs), graph.backend)
 
+    def pooled(self, x: Tensor) -> Tensor:
+        """Each graph's mean and sum of rows. The mean alone loses its size, and the sum alone swamps a head."""
+        sums = aggregate(self.members, x)
+        return (sums[:, None] * self._pooling.to(sums.dtype)).flatten(1)
+
     @cached_property
-    def sizes(self) -> Tensor:
-        """graphs × 1: how many nodes each has, but at least 1."""
-        return self.members.incoming.degrees().clamp(min=1)[:, None]
+    def _pooling(self) -> Tensor:
+        sizes = self.members.incoming.degrees().clamp(min=1)
+        return F.pad(sizes[:, None, None], (0, 0, 0, 1), value=_USUAL_SIZE).to(sum_dtype(self.x.dtype)).reciprocal()
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,8 +66,15 @@ class GraphBatches(Loader):
         graph = Graph.from_sorted(incoming, outgoing, pick(whole.graph.missing_loops, nodes), "cpu")
         values = {name: pick(getattr(whole, name), edges) for name in ("weight", "attr", "eps")}
         part = replace(whole, graph=graph, **values)
-        members = Graph(torch.stack([torch.arange(len(nodes)), node_owner]), (len(nodes), len(ids)))
-        return Packed(pick(self.x, nodes), part, part.coalesce(), node_owner, members)
+        return Packed(pick(self.x, nodes), part, part.coalesce(), node_owner, _members(node_owner, len(ids)))
+
+
+def _members(batch: Tensor, graphs: int) -> Graph:
+    """`GraphBatch.members`, which needs no sort where `batch` ascends."""
+    counting = torch.arange(len(batch) + 1, dtype=torch.int32)
+    ptr = torch.searchsorted(batch, torch.arange(graphs + 1), out_int32=True)
+    sides = CSR(ptr, counting[:-1], None, None), CSR(counting, batch.int(), None, None)
+    return Graph.from_sorted(*sides, torch.ones(graphs), "cpu")
 
 
 def collate(dataset: Dataset, ids: Tensor) -> tuple[Any, ...]:

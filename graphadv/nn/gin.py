@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from graphadv.nn.stack import Layer, Stack
 from graphadv_kernels import Adjacency
 from graphadv_kernels.dense import dense
-from graphadv_kernels.runtime.backends import sum_dtype
 
 
 class GINLayer(Layer):
@@ -16,7 +15,7 @@ class GINLayer(Layer):
         self.second = nn.Linear(hidden, width_out)
 
     def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
-        return adjacency.aggregate(x, None, x.new_ones(x.shape[0], dtype=sum_dtype(x.dtype)))
+        return adjacency.aggregate(x, None, "all")
 
     def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
         out, second = super().forward(encoded, adjacency, True, 0.0), self.second

@@ -42,7 +42,7 @@ def test_opcheck():
     for operator, arguments in [
         (ops.attend, (heads, None, heads, None, None, weight, None, *rest, "dot", 0.5, 6)),
         (ops.aggregate_extreme, (x, weight, *rest, 1, True)),
-        (ops.aggregate_messages, (x, None, x, None, None, weight, *rest, "tanh")),
+        (ops.aggregate_messages, (x, None, x, None, None, weight, None, *rest, "tanh")),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

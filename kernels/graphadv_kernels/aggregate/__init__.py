@@ -1,5 +1,8 @@
 """Sparse aggregation with edge weights, normalisation and self-loops."""
 
+from collections.abc import Callable
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -13,15 +16,12 @@ from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.runtime.dispatch import is_plain, needs_reference
 from graphadv_kernels.scale import inverse_degree
 
+Loops = bool | float | Tensor | Literal["all"]
 _Factors = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def aggregate(
-    graph: Graph,
-    x: Tensor,
-    edge_weight: Tensor | None = None,
-    norm: str | None = None,
-    self_loops: bool | float | Tensor = False,
+    graph: Graph, x: Tensor, edge_weight: Tensor | None = None, norm: str | None = None, self_loops: Loops = False
 ) -> Tensor:
     """Sum each node's incoming features: out[i] = Σ c(e) · x[j] over the edges e from j to i.
 
@@ -31,8 +31,8 @@ def aggregate(
     `x` is sources × width, or sources × heads × width. `edge_weight` has one weight for each edge,
     in the order that the graph was given in, or is edges × heads; None means ones. `self_loops=True`
     adds a loop of weight 1 to each node that has none, and a number adds one of that weight. A
-    tensor, nodes [× heads], adds those loops to all nodes. The result has the type of `x`, and is
-    differentiable to any order in `x` and the weights, through the degrees too.
+    tensor, nodes [× heads], adds those loops to all nodes, and "all" adds ones. The result has the type of `x`,
+    and is differentiable to any order in `x` and the weights, through the degrees too.
     """
     return Adjacency(graph, edge_weight).aggregate(x, norm, self_loops)
 
@@ -52,9 +52,9 @@ class Adjacency:
         if weight is not None:
             check_values("edge_weight", weight, graph, graph.num_edges, "edges", (1, 2))
         self.graph, self.weight, self.degree, self.mirrored = graph, weight, degree, mirrored
-        self._scales: dict[tuple[object, ...], Tensor] = {}
+        self._results: dict[tuple[object, ...], Tensor] = {}
 
-    def aggregate(self, x: Tensor, norm: str | None = None, self_loops: bool | float | Tensor = False) -> Tensor:
+    def aggregate(self, x: Tensor, norm: str | None = None, self_loops: Loops = False) -> Tensor:
         """See `graphadv_kernels.aggregate`."""
         graph, factors = self.graph, self._factors(x, norm, self_loops)
         backend = graph.backend
@@ -83,7 +83,7 @@ class Adjacency:
             out = NarrowHops.apply(x, *arguments, width + missing)
         return out[:, :width] if missing else out
 
-    def _factors(self, x: Tensor, norm: str | None, self_loops: bool | float | Tensor) -> _Factors:
+    def _factors(self, x: Tensor, norm: str | None, self_loops: Loops) -> _Factors:
         """Checks `x`, and gives the weights, the scales and the loops in the type and shape for it."""
         graph = self.graph
         check_values("x", x, graph, graph.num_sources, "source nodes", (2, 3))
@@ -115,18 +115,26 @@ class Adjacency:
             return reference.edge_dot(graph.incoming, x, y)
         return edge_dot_op(x, y, graph.topology, graph.backend)
 
-    def scale(self, norm: str, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor:
+    def scale(self, norm: str, self_loops: Loops, dtype: torch.dtype) -> Tensor:
         """Each target's degree, loops included, to the power that `norm` asks for."""
         if norm not in ("sym", "row"):
             raise ValueError(f"norm must be None, 'sym' or 'row', not {norm!r}")
-        mode = (torch.is_grad_enabled(), torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
-        key = None if isinstance(self_loops, Tensor) else (norm, float(self_loops), dtype, mode)
-        if key in self._scales:
-            return self._scales[key]
-        scale = inverse_degree(self.in_degree(dtype), self.loops(self_loops, dtype), norm == "sym", self.graph.backend)
-        if key is not None and not needs_reference():
-            self._scales[key] = scale
-        return scale
+
+        def compute() -> Tensor:
+            return inverse_degree(
+                self.in_degree(dtype), self.loops(self_loops, dtype), norm == "sym", self.graph.backend
+            )
+
+        return compute() if isinstance(self_loops, Tensor) else self._kept(compute, norm, self_loops, dtype)
+
+    def _kept(self, compute: Callable[[], Tensor], *names: object) -> Tensor:
+        key = *names, torch.is_grad_enabled(), torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+        if key in self._results:
+            return self._results[key]
+        result = compute()
+        if not needs_reference():
+            self._results[key] = result
+        return result
 
     def in_degree(self, dtype: torch.dtype) -> Tensor:
         incoming, backend = self.graph.incoming, self.graph.backend
@@ -136,11 +144,15 @@ class Adjacency:
             return incoming.degrees().to(dtype)
         return sum_rows(_as(self.weight, dtype), incoming, backend)
 
-    def loops(self, self_loops: bool | float | Tensor, dtype: torch.dtype) -> Tensor | None:
+    def loops(self, self_loops: Loops, dtype: torch.dtype) -> Tensor | None:
         """The weight of the loop that is added to each node."""
         if isinstance(self_loops, Tensor):
             check_values("self_loops", self_loops, self.graph, self.graph.num_targets, "nodes", (1, 2))
             return _as(self_loops, dtype)
+        if isinstance(self_loops, str):
+            if self_loops != "all":
+                raise ValueError(f"self_loops must be a number, a tensor or 'all', not {self_loops!r}")
+            return self._kept(lambda: torch.ones_like(self.graph.missing_loops, dtype=dtype), dtype)
         if not self_loops:
             return None
         missing = _as(self.graph.missing_loops, dtype)

@@ -25,7 +25,9 @@ def batch_norm(x: Tensor, norm: nn.BatchNorm1d, relu: bool, backend: str) -> Ten
     gamma, beta = norm.weight, norm.bias
     if is_plain(x, gamma) or backend == "reference" or not _fits(x, norm, gamma, beta):
         return norm(x).relu() if relu else norm(x)
-    return _BatchNorm.apply(x, gamma, beta, norm, relu, backend)
+    if torch.is_grad_enabled():
+        return _BatchNorm.apply(x, gamma, beta, norm, relu, backend)
+    return _normalised(x, gamma, beta, norm, relu, backend)[0]
 
 
 def _fits(x: Tensor, norm: nn.BatchNorm1d, gamma: Tensor | None, beta: Tensor | None) -> bool:
@@ -36,18 +38,25 @@ def _fits(x: Tensor, norm: nn.BatchNorm1d, gamma: Tensor | None, beta: Tensor | 
     return alike and x.shape[1:] == gamma.shape and x.numel() > gamma.numel()
 
 
+def _normalised(
+    x: Tensor, gamma: Tensor, beta: Tensor, norm: Any, relu: bool, backend: str
+) -> tuple[Tensor, Tensor, bool]:
+    """The output; the mean and 1 / √(variance + ε); and whether these are the batch's own."""
+    body, x, running = bodies("batch_norm", backend), x.contiguous(), (None,) * 3
+    if norm.track_running_stats or not norm.training:
+        running = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    batch = norm.training or running[0] is None
+    stats, out = empty((2, *gamma.shape), gamma), empty(x.shape, x)
+    parts = body.sums(x, None, None, gamma, beta, False) if batch else None
+    body.statistics(x, parts, *running, norm.momentum, norm.eps, stats)
+    body.normalise(x, None, stats, gamma, beta, relu, None, out)
+    return out, stats, batch
+
+
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, norm: Any, relu: bool, backend: str) -> Tensor:
-        body, dense = bodies("batch_norm", backend), x.contiguous()
-        running = (None,) * 3
-        if norm.track_running_stats or not norm.training:
-            running = norm.running_mean, norm.running_var, norm.num_batches_tracked
-        batch = norm.training or running[0] is None
-        stats, out = empty((2, *gamma.shape), gamma), empty(x.shape, x)  # the mean, and 1 / √(variance + ε)
-        parts = body.sums(dense, None, None, gamma, beta, False) if batch else None
-        body.statistics(dense, parts, *running, norm.momentum, norm.eps, stats)
-        body.normalise(dense, None, stats, gamma, beta, relu, None, out)
+        out, stats, batch = _normalised(x, gamma, beta, norm, relu, backend)
         ctx.save_for_backward(x, gamma, beta, stats)
         ctx.rest = batch, norm.eps, relu, backend
         return out
