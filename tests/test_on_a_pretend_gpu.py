@@ -155,3 +155,12 @@ def test_triton_bodies_never_wait_and_join_only_split_rows(name, joins):
         aggregate(graph, x)
     assert not gpu.waits
     assert gpu.launches == 1 + joins
+
+
+@pytest.mark.parametrize(("data", "most"), [(planted_graph(nodes=80), 150), (GRAPHS, 437)], ids=["nodes", "graphs"])
+def test_an_epoch_is_few_launches(data, most):
+    """On small data a GPU's time goes with their number."""
+    counts = []
+    with PretendGPU(interpret=True) as gpu:
+        train(data, callback=lambda _: counts.append(gpu.launches))
+    assert counts[1] - counts[0] <= most

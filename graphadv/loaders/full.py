@@ -49,7 +49,7 @@ class FullBatch(Loader):
                 graph, x=x, edge_index=None, adjacency=CachedAdjacency(graph.adjacency, x), coalesced=coalesced
             )
         self.training: GraphBatch | None = graph
-        self.rows = self.position[self.labelled["train"]].to(self.device)
+        self.rows, self.valid_rows = (self.position[self.labelled[part]].to(self.device) for part in ("train", "valid"))
         self.clean: Prediction | None = None
 
     def _training_inputs(self) -> tuple[Any, ...]:
@@ -82,9 +82,9 @@ class FullBatch(Loader):
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
         if not final:  # this prediction is also the next epoch's target
-            graph, rows = self.whole(ids)
-            self.clean = model.predict(graph)
-            return pick(self.clean.output, rows)
+            assert self.training is not None
+            self.clean = model.predict(self.training)
+            return pick(self.clean.output, self.valid_rows if ids is self.labelled["valid"] else self.position[ids])
         dataset, self.training, self.clean = self.dataset, None, None
         graph = self.graph(self.x, dataset.edge_index, dataset.edge_weight, dataset.edge_attr)
         return pick(model.predict(graph).output, ids)

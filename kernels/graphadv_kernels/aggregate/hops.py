@@ -73,7 +73,7 @@ class NarrowHops(torch.autograd.Function):
         wanted, (topology, symmetric, backend) = ctx.needs_input_grad[:5], ctx.rest
         x, hop_weights, weight, scale, loops = inputs
         if torch.is_grad_enabled():
-            return _differentiable_backward(ctx, inputs, grad[:, : x.shape[1]])
+            return _differentiable_backward(ctx, inputs, grad.narrow(1, 0, x.shape[1]))
         spmm, outgoing = bodies("aggregate", backend).spmm, directions(topology)[1]
         grads = torch.mul(hop_weights.to(grad.dtype)[:, None, None], grad, out=empty(states.shape, states))
         each = grads.unbind()
