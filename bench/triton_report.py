@@ -19,7 +19,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench.speed.measure import Row, markdown
-from graphadv_kernels import Graph, aggregate, aggregate_extreme, aggregate_messages, attend, edge_softmax, sign_step_
+from graphadv_kernels import (
+    Adjacency,
+    Graph,
+    aggregate,
+    aggregate_extreme,
+    aggregate_messages,
+    attend,
+    edge_softmax,
+    sign_step_,
+)
 from graphadv_kernels.all_pairs import AbsentPairs
 from graphadv_kernels.all_pairs.codes import Box
 from graphadv_kernels.batch_norm import batch_norm
@@ -90,6 +99,7 @@ def _call_everything(thorough: bool) -> None:
             batch_norm(x, norm, True, "triton").sum().backward()
         target, entropy = sharpened(x.detach(), 0.5, "triton")
         cross_entropy(x, target, "triton", entropy)
+    Adjacency(graph).hops(torch.ones(64, 7), torch.ones(7), "row", True)
     Graph(graph.edge_index(), 64, "triton", check=False)
     with mock.patch("graphadv_kernels.graph.gpu.SORTED_AT_ONCE", 512):
         bodies("graph", "triton").group(*graph.edge_index(), 64, False)

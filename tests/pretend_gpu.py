@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
@@ -210,8 +211,8 @@ class PretendGPU(ExitStack):
         numba = backends.bodies(module.__name__.split(".")[-2], "cpu")
 
         def body(name):
-            if name == "pad":
-                return lambda x, out: out.copy_(torch.nn.functional.pad(x, (0, out.shape[1] - x.shape[1])))
+            if name == "combine":  # Numba's neither cuts nor pads
+                return lambda x, by, out: numba.combine(F.pad(x, (0, out.shape[-1] - x.shape[-1])), by, out)
             if name == "schedule":
                 return lambda ptr, *_: ptr.new_empty(0, 4)
             return lambda *arguments, **named: self._launch(getattr(numba, name), *arguments, **named)

@@ -77,10 +77,10 @@ class Adjacency:
         backend, width = graph.backend, x.shape[1]
         missing = -width % (16 // x.element_size()) if backend == "triton" else 0
         arguments = hop_weights, *factors, graph.topology, norm == "sym", backend
-        if together > NARROW_WIDTH:  # rows are padded once, and not at every hop
-            out = WideHops.apply(torch.nn.functional.pad(x, (0, missing)) if missing else x, *arguments, self.mirrored)
-        else:
-            out = NarrowHops.apply(x, *arguments, width + missing)
+        if together <= NARROW_WIDTH:
+            return NarrowHops.apply(x, *arguments, width + missing)
+        padded = torch.nn.functional.pad(x, (0, missing)) if missing else x  # once, and not at every hop
+        out = WideHops.apply(padded, *arguments, self.mirrored)
         return out[:, :width] if missing else out
 
     def _factors(self, x: Tensor, norm: str | None, self_loops: Loops) -> _Factors:

@@ -193,9 +193,12 @@ def spmm(
         )  # fmt: skip
 
 
-def pad(x: Tensor, out: Tensor) -> None:
-    """On a CPU, `out` is as wide as `x`."""
-    out.copy_(x)
+def combine(x: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
+    """out = Σ weights[k] · x[k], or `x` itself. On a CPU the widths are the same."""
+    if weights is None:
+        return out.copy_(x)
+    torch.mm(weights[None].to(x.dtype), x.flatten(1), out=out.view(1, -1))  # given `out`, autocast leaves it alone
+    return out
 
 
 def row_sum(csr: CSR, heads: int, values: Tensor, factors: Tensor | None, out: Tensor) -> None:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime import tiles
-from graphadv_kernels.runtime.tiles import aligned, edge_ids, pad, read_heads, store_sum
+from graphadv_kernels.runtime.tiles import aligned, combine, edge_ids, read_heads, store_sum
 from graphadv_kernels.runtime.triton_driver import Tuned, gpu_model
 
-__all__ = ["broadcast", "pad", "row_sum", "spmm"]
+__all__ = ["broadcast", "combine", "row_sum", "spmm"]
 _MAX_FEATURES = 2048 if tiles.INTERPRETED else 512  # of one launch
 _TUNING_EDGES = 1 << 18  # a smaller graph is bound by launches, and takes the first shape
 

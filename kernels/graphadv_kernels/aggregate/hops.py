@@ -47,10 +47,7 @@ def _differentiable_backward(ctx: Any, inputs: Any, grad: Tensor) -> tuple[Tenso
 
 
 class NarrowHops(torch.autograd.Function):
-    """After `x` and `hop_weights`, the arguments are those of the aggregation operator, and the output's width.
-
-    Rows are padded to that with zeros.
-    """
+    """After `x` and `hop_weights`, come the aggregation operator's arguments, and the states' padded width."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, hop_weights: Tensor, weight: Any, scale: Any, loops: Any, *rest: Any) -> Tensor:
@@ -58,13 +55,11 @@ class NarrowHops(torch.autograd.Function):
         ctx.rest, body, incoming = rest[:3], bodies("aggregate", backend), directions(topology)[0]
         states = empty((len(hop_weights), *shape), x)
         each = states.unbind()
-        body.pad(x, each[0])
+        body.combine(x, None, each[0])
         for before, after in pairwise(each):
             body.spmm(incoming, 1, before, weight, scale, scale if symmetric else None, loops, after)
         ctx.save_for_backward(x, hop_weights, weight, scale, loops, states)
-        out = x.new_empty(shape)  # given `out`, autocast leaves the product in the type of `x`
-        torch.mm(hop_weights[None].to(x.dtype), states.flatten(1), out=out.view(1, -1))
-        return out
+        return body.combine(states, hop_weights, empty(x.shape, x))
 
     @staticmethod
     @two_way_backward
@@ -73,12 +68,13 @@ class NarrowHops(torch.autograd.Function):
         wanted, (topology, symmetric, backend) = ctx.needs_input_grad[:5], ctx.rest
         x, hop_weights, weight, scale, loops = inputs
         if torch.is_grad_enabled():
-            return _differentiable_backward(ctx, inputs, grad.narrow(1, 0, x.shape[1]))
-        spmm, outgoing = bodies("aggregate", backend).spmm, directions(topology)[1]
+            return _differentiable_backward(ctx, inputs, grad)
+        body, outgoing = bodies("aggregate", backend), directions(topology)[1]
+        grad = grad if grad.shape == states.shape[1:] else body.combine(grad, None, empty(states.shape[1:], grad))
         grads = torch.mul(hop_weights.to(grad.dtype)[:, None, None], grad, out=empty(states.shape, states))
-        each = grads.unbind()
+        each, scales = grads.unbind(), (scale if symmetric else None, scale)
         for hop in range(len(each) - 1, 0 if wanted[0] else 1, -1):
-            spmm(outgoing, 1, each[hop], weight, scale if symmetric else None, scale, loops, each[hop - 1], add="out")
+            body.spmm(outgoing, 1, each[hop], weight, *scales, loops, each[hop - 1], add="out")
         result = [
             each[0][:, : x.shape[1]],
             widened(states.flatten(1)) @ widened(grad.flatten()) if wanted[1] else None,

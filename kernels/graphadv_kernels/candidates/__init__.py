@@ -8,6 +8,8 @@ edge already, if the ring is too short for it, or if it is beyond the `fraction`
 """
 
 import math
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,7 +17,11 @@ from torch import Tensor
 from graphadv_kernels.graph import MAX_SIZE, Graph
 from graphadv_kernels.graph.build import scheduled
 from graphadv_kernels.graph.coalesce import CoalescedGraph
+from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.backends import bodies
+from graphadv_kernels.runtime.dispatch import is_plain
+
+_rows: WeakKeyDictionary[Graph, tuple[int, list[Any]]] = WeakKeyDictionary()
 
 
 def with_candidates(base: CoalescedGraph, per_edge: float, key: int, batch: Tensor | None = None) -> CoalescedGraph:
@@ -35,15 +41,24 @@ def with_candidates(base: CoalescedGraph, per_edge: float, key: int, batch: Tens
     body, backend = bodies("candidates", graph.backend), graph.backend
     layout = *body.rings(nodes, key, batch, base.weight), rounds, wanted - (rounds - 1)
     col, weight, out_col, out_eid = body.merge(graph.incoming, graph.outgoing, base.weight, *layout)
-    room = torch.arange(0, 2 * rounds * nodes + 1, 2 * rounds, dtype=torch.int32, device=graph.device)
     max_degree = None if graph.max_degree is None else graph.max_degree + 2 * rounds
-    incoming = scheduled(graph.incoming.ptr + room, col, None, backend, max_degree)
-    if graph.outgoing.col is graph.incoming.col:
-        outgoing = incoming._replace(eid=out_eid)
-    else:
-        outgoing = scheduled(graph.outgoing.ptr + room, out_col, out_eid, backend, max_degree)
+    (ptr, plan), (out_ptr, out_plan) = _widened(graph, col, 2 * rounds, max_degree)
+    incoming = CSR(ptr, col, None, plan)
+    outgoing = CSR(out_ptr, col if graph.outgoing.col is graph.incoming.col else out_col, out_eid, out_plan)
     merged = Graph.from_sorted(incoming, outgoing, graph.missing_loops, backend, max_degree)
     return CoalescedGraph(merged, weight, base.symmetric)
+
+
+def _widened(graph: Graph, col: Tensor, extra: int, max_degree: int | None) -> list[Any]:
+    """`ptr` and `plan` of both directions, with `extra` more slots in each row. They are the same at every draw."""
+    if (kept := _rows.get(graph)) is None or kept[0] != extra:
+        room = torch.arange(0, extra * graph.num_targets + 1, extra, dtype=torch.int32, device=graph.device)
+        sides = [graph.incoming] if graph.outgoing.col is graph.incoming.col else [graph.incoming, graph.outgoing]
+        found = [scheduled(csr.ptr + room, col, None, graph.backend, max_degree)[::3] for csr in sides]
+        kept = extra, [found[0], found[-1]]
+        if not is_plain(col) and not torch.is_inference_mode_enabled():
+            _rows[graph] = kept
+    return kept[1]
 
 
 def merge_values(values: Tensor, base: Graph, merged: Graph, fill: float | Tensor) -> Tensor:

@@ -41,18 +41,28 @@ def row_tile(width: int) -> tuple[int, int]:
     return FLAT_TILE // cols, cols
 
 
-@triton.jit(do_not_specialize=["count", "width", "stride"])
-def pad_kernel(
-    x: tl.tensor, count: tl.tensor, width: tl.tensor, stride: tl.tensor, out: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """Rows of `width` values become rows of `stride`. A program owns BLOCK values of `out`."""
+@triton.jit(do_not_specialize=["rows", "width", "stride"])
+def combine_kernel(
+    x: tl.tensor, weights: tl.tensor, rows: tl.tensor, width: tl.tensor, stride: tl.tensor, out: tl.tensor,
+    PLANES: tl.constexpr, REAL: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`x` is PLANES × rows × width, and `out` is rows × stride. A program owns BLOCK values of `out`."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, col = at // stride, at % stride
-    tl.store(out + at, tl.load(x + row * width + col, (at < count) & (col < width), other=0), at < count)
+    row, col, summed = at // stride, at % stride, tl.zeros((BLOCK,), REAL)
+    for plane in tl.static_range(PLANES):
+        value = tl.load(
+            x + (row + plane * tl.cast(rows, tl.int64)) * width + col, (row < rows) & (col < width), other=0
+        )
+        summed += value.to(REAL) * (1 if weights is None else tl.load(weights + plane).to(REAL))
+    tl.store(out + at, narrowed(summed, out), row < rows)
 
 
-def pad(x: Tensor, out: Tensor) -> None:
-    over_values(pad_kernel, out.numel(), x.contiguous(), out.numel(), x.shape[-1], out.shape[-1], out)
+def combine(x: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
+    """out = Σ weights[k] · x[k], or `x` itself, with the rows cut or padded by zeros to its width."""
+    weights, planes = (None, 1) if weights is None else (weights.contiguous(), len(weights))
+    sizes = out.shape[:-1].numel(), x.shape[-1], out.shape[-1]
+    over_values(combine_kernel, out.numel(), x.contiguous(), weights, *sizes, out, planes, real_type(x))
+    return out
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -60,9 +70,7 @@ def aligned(x: Tensor) -> Tensor:
     missing = -x.shape[-1] % (16 // x.element_size())
     if not missing and x.data_ptr() % 16 == 0:
         return x
-    out = x.new_empty(*x.shape[:-1], x.shape[-1] + missing)
-    pad(x, out)
-    return out
+    return combine(x, None, x.new_empty(*x.shape[:-1], x.shape[-1] + missing))
 
 
 def split_count(csr: CSR) -> int:
