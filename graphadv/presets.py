@@ -11,7 +11,7 @@ from graphadv.data.dataset import Dataset
 from graphadv.loaders.base import pick
 from graphadv.registry import MODELS, part
 from graphadv.settings import Settings
-from graphadv.torch_private import has_bf16
+from graphadv.training.devices import has_bf16
 from graphadv.training.footprint import choose_batch_size
 from graphadv.training.ranks import Ranks
 from graphadv_kernels.runtime.backends import resolve_backend

@@ -77,12 +77,6 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
 def empty_subclass(kind: type[Tensor]) -> Any:
     """An instance of a tensor subclass that has no values, even while a tracer is at work."""
     return Tensor._make_subclass(kind, _NO_VALUES)

@@ -15,7 +15,7 @@ from graphadv.nn.base import Model
 from graphadv.nn.features import Features, SparseFeatures, dropped, linear, one_hot
 from graphadv.nn.standardiser import Standardiser, seen_nodes, weight_unit
 from graphadv.settings import Settings
-from graphadv_kernels import Graph, aggregate
+from graphadv_kernels import Graph
 from graphadv_kernels.runtime.backends import resolve_backend
 
 _DEGREE_CLASSES = 64  # graphs without features get their nodes' degrees, one-hot, up to this
@@ -172,11 +172,7 @@ class BuiltIn(Model):
 
     def propagate(self, view: View) -> Tensor:
         out = self.node_outputs(view)
-        if not self.config.graph_level:
-            return out
-        # The mean alone loses a graph's size, and the sum alone swamps the head on large graphs.
-        sums, sizes = aggregate(view.graph.members, out), view.graph.members.incoming.ptr.diff().clamp(min=1)
-        return self.head(torch.cat([sums * sizes[:, None].to(sums.dtype).reciprocal(), sums / 32], 1))
+        return self.head(view.graph.pooled(out)) if self.config.graph_level else out
 
 
 def _categories(name: str, codes: Tensor | None) -> list[int] | None:

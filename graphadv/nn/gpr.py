@@ -21,6 +21,7 @@ from graphadv.settings import Settings
 from graphadv.tasks.base import Loss
 from graphadv.training.footprint import Size
 from graphadv_kernels import Adjacency
+from graphadv_kernels.batch_norm import batch_norm
 from graphadv_kernels.cross_entropy import softmax
 
 HOPS = 6
@@ -75,7 +76,7 @@ class GPR(BuiltIn):
         super().__init__(config, backend)
         widths = self.widths
         self.layers: Any = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths))
-        self.norms = nn.ModuleList(nn.BatchNorm1d(w) for w in widths[1:-1] if config.batch_norm)
+        self.norms: Any = nn.ModuleList(nn.BatchNorm1d(w) for w in widths[1:-1] if config.batch_norm)
         for layer in self.layers[: len(self.norms)]:  # batch norm cancels a bias
             layer.bias.requires_grad_(False)
         pagerank = _RESTART * (1 - _RESTART) ** torch.arange(HOPS + 1.0)
@@ -123,7 +124,8 @@ class GPR(BuiltIn):
         *hidden, last = self.layers
         for index, layer in enumerate(hidden):
             if self.norms:
-                x = dropped(self.norms[index](linear(x, layer.weight, layer.bias, backend)).relu(), rate, backend)
+                x = batch_norm(linear(x, layer.weight, layer.bias, backend), self.norms[index], True, backend)
+                x = dropped(x, rate, backend)
             else:
                 x = linear(x, layer.weight, layer.bias, backend, True, rate)
         own = linear(x, last.weight, last.bias, backend)
@@ -151,4 +153,4 @@ class GPR(BuiltIn):
     def consistency_loss(self, distance: Loss, out: Tensor, view: View) -> Tensor:
         """The MLP learns the target too, as if every edge were cut. A new node's own vote is better for it."""
         own = view.encoded.own if self.config.distil else None
-        return distance(out) if own is None else distance(out) + self.config.distil * distance(own)
+        return distance(out) if own is None else distance(out).add(distance(own), alpha=self.config.distil)

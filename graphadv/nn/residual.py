@@ -14,6 +14,7 @@ from graphadv.nn.features import Features, linear
 from graphadv.presets import BATCH_NORM, MANY_FEATURES, Formula, traits
 from graphadv.settings import Settings
 from graphadv.training.footprint import Size
+from graphadv_kernels.batch_norm import batch_norm
 from graphadv_kernels.dense import dense
 
 
@@ -39,7 +40,7 @@ class Residual(BuiltIn):
         hidden = config.hidden
         self.first, self.last = nn.Linear(self.widths[0], hidden), nn.Linear(hidden, self.widths[-1])
         self.layers: Any = nn.ModuleList(nn.Linear(2 * hidden, hidden) for _ in range(config.layers))
-        self.norms = nn.ModuleList(nn.BatchNorm1d(hidden) for _ in range(config.layers) if config.batch_norm)
+        self.norms: Any = nn.ModuleList(nn.BatchNorm1d(hidden) for _ in range(config.layers) if config.batch_norm)
 
     @classmethod
     def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> Model:
@@ -60,7 +61,11 @@ class Residual(BuiltIn):
         x, backend, rate = view.encoded, view.adjacency.graph.backend, self.config.dropout if self.training else 0.0
         for index, layer in enumerate(self.layers):
             later = len(self.layers) - 1 - index
-            h = self.norms[index](x) if self.norms else F.layer_norm(x, x.shape[1:]).to(x.dtype)
+            h = (
+                batch_norm(x, self.norms[index], False, backend)
+                if self.norms
+                else F.layer_norm(x, x.shape[1:]).to(x.dtype)
+            )
             around = view.trimmed(later).aggregate(h, "row")
             x, h, around = (first_rows(each, view.graph.rows(later)) for each in (x, h, around))
             x = x + dense(torch.cat([h, around], 1), layer.weight, layer.bias, True, rate, backend)

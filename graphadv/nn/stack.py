@@ -14,6 +14,7 @@ from graphadv.nn.features import Features, Standardised, linear, one_hot
 from graphadv.nn.standardiser import Standardiser, seen_edges
 from graphadv_kernels import Adjacency
 from graphadv_kernels.aggregate.sums import sum_rows
+from graphadv_kernels.batch_norm import batch_norm
 from graphadv_kernels.dense import dense
 from graphadv_kernels.runtime.backends import sum_dtype
 
@@ -54,7 +55,7 @@ class Stack(BuiltIn):
         self.layers: Any = nn.ModuleList(self.layer(a, b, config.hidden) for a, b in pairwise(widths))
         activated = widths[1:] if config.graph_level else widths[1:-1]
         self.activated = len(activated)
-        self.norms = nn.ModuleList(nn.BatchNorm1d(w) for w in activated if config.batch_norm)
+        self.norms: Any = nn.ModuleList(nn.BatchNorm1d(w) for w in activated if config.batch_norm)
         for layer in self.layers[: len(self.norms)]:  # batch norm cancels a bias
             getattr(layer, "second", layer).bias.requires_grad_(False)
         quantities = config.standardise and config.edge_features and not config.edge_categories
@@ -92,8 +93,9 @@ class Stack(BuiltIn):
                 continue
             out = layer(encoded, adjacency, False, 0.0)
             out = out if bonds is None else out + self.bonds[index](bonds)
-            out = out if norm is None else norm(out)
-            encoded = dense(out, None, None, relu, dropout, backend) if dropout or not relu else out.relu_()
+            if norm is not None:
+                out, relu = batch_norm(out, norm, relu, backend), False
+            encoded = dense(out, None, None, relu, dropout, backend) if relu or dropout else out
         return encoded
 
     def _edge_summary(self, view: View) -> Tensor:
