@@ -158,6 +158,22 @@ def first_rows(x: Tensor, rows: int | None) -> Tensor:
     return x if rows is None or rows == len(x) else x[:rows]
 
 
+def with_first_rows(x: Tensor, rows: int | None) -> tuple[Tensor, Tensor]:
+    """`x` and `x[:rows]`. The second's gradient is added to the first's in place, so nothing else may hold that."""
+    return (x, x) if rows is None or rows == len(x) else _Fork.apply(x, rows) if x.requires_grad else (x, x[:rows])
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        return x.view_as(x), x[:rows]
+
+    @staticmethod
+    def backward(ctx: Any, whole: Tensor, first: Tensor) -> tuple[Tensor, None]:
+        whole[: len(first)].add_(first)
+        return whole, None
+
+
 class CachedAdjacency(Adjacency):
     """A built-in model's clean graph. It keeps what is computed from it and the unchanging features."""
 

@@ -82,7 +82,8 @@ class Trainer:
             if lam == 0:
                 loss = self.model.supervised(task_loss, graph.view())  # ℓ(F(G), y)
             else:
-                attack = self.objective.attack(graph, task_loss, step.clean)  # G′ ← K projected sign steps
+                # G′ ← K projected sign steps
+                attack = self.objective.attack(graph, task_loss, self.loader.take_prediction())
                 loss = self.objective.loss(attack, graph, task_loss, lam)  # ℓ(F(G), y) + λ · ℓ(F(G), F(G′))
         loss.backward()
         return self.ranks.average(self.model, loss.detach(), step.weight)

@@ -1,6 +1,7 @@
 """What every loader offers the trainer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +23,13 @@ class Step(NamedTuple):
     rows: Tensor  # of the output, that have training labels
     ids: Tensor  # the same, as rows of the data set
     weight: float = 1.0  # of this rank's part of the step
-    clean: Prediction | None = None  # if validation has made it already
 
 
 class Loader:
     def __init__(self, dataset: Dataset, model: Model, settings: Settings, ranks: Ranks) -> None:
         self.dataset, self.model, self.settings, self.ranks = dataset, model, settings, ranks
         self.device = torch.device(settings.device)
+        self.narrows = model.built_in and settings.precision == "bf16"
         self.labelled = {part: dataset.labelled(part) for part in dataset.split}
         self.training_rows = (self.labelled if settings.supervised else dataset.split)["train"]
 
@@ -38,6 +39,10 @@ class Loader:
         `unlabelled` says whether a loss will be taken on rows that have no training label.
         """
         raise NotImplementedError
+
+    def take_prediction(self) -> Prediction | None:
+        """The clean prediction for this step, if validation has made it already. The loader lets go of it."""
+        return None
 
     def outputs(self, model: Model, ids: Tensor, final: bool) -> Tensor:
         """Exact outputs for these rows of the data set, on every rank. Only the `final` ones may see test nodes."""
@@ -60,15 +65,26 @@ class Loader:
             weight = int((~pick(y, shard).isnan()).sum()) if counted else len(shard)
             yield shard if len(shard) else step[:2], weight  # an idle rank still has to take part
 
-    def graph(self, *inputs: Any, as_given: bool = False) -> GraphBatch:
+    def graph(self, *inputs: Any, **options: Any) -> GraphBatch:
         """From x, edge_index, edge_weight, edge_attr and batch, on any device."""
-        return self.model.graph(*(t.to(self.device) if isinstance(t, Tensor) else t for t in inputs), as_given=as_given)
+        return self.model.graph(*(t.to(self.device) if isinstance(t, Tensor) else t for t in inputs), **options)
 
-    def narrowed(self, x: Any) -> Any:
-        """A built-in model's dense features in the type that it trains in, so that no pass casts them again."""
-        if self.model.built_in and self.settings.precision == "bf16" and isinstance(x, Tensor):
-            return empty(x.shape, x, torch.bfloat16).copy_(x)
-        return x
+    def training_graph(self, x: Any, *inputs: Any, **options: Any) -> GraphBatch:
+        """The same, with a built-in model's dense features in the type that it trains in, so no pass casts them."""
+        if self.narrows and x is not None and x.layout == torch.strided and x.dtype == torch.bfloat16:
+            return self.graph(x, *inputs, read=False, **options)
+        graph = self.graph(x, *inputs, **options)
+        if not self.narrows or not isinstance(graph.x, Tensor):
+            return graph
+        return replace(graph, x=empty(graph.x.shape, graph.x, torch.bfloat16).copy_(graph.x))
+
+    def features(self, x: Any, nodes: Tensor) -> Any:
+        """Those of these nodes, whose ids are in range. They are narrowed on the way if that saves a pass."""
+        if self.narrows and x.is_cpu and x.layout == torch.strided and x.dtype == torch.float32 and x.is_contiguous():
+            from graphadv_kernels.runtime.copies import rows_in_bf16  # Numba is slow to import
+
+            return rows_in_bf16(x, nodes)
+        return pick(x, nodes)
 
 
 def pick(values: Any, ids: Tensor) -> Any:

@@ -40,13 +40,12 @@ class FullBatch(Loader):
         model, settings = self.model, self.settings
         self.x = model.features(self.dataset, settings.moves_features)
         self.position, self.eps = torch.arange(self.dataset.nodes), settings.eps
-        graph = self.graph(*self._training_inputs()).coalesce(model.dtype, self.eps)
+        graph = self.training_graph(*self._training_inputs()).coalesce(model.dtype, self.eps)
         if model.built_in:  # it reads only the sorted edges, so the rest is let go
             assert graph.coalesced is not None
-            x = self.narrowed(graph.x)
             coalesced = graph.coalesced if isinstance(self.eps, Tensor) else graph.coalesced._replace(merge=None)
             graph = replace(
-                graph, x=x, edge_index=None, adjacency=CachedAdjacency(graph.adjacency, x), coalesced=coalesced
+                graph, edge_index=None, adjacency=CachedAdjacency(graph.adjacency, graph.x), coalesced=coalesced
             )
         self.training: GraphBatch | None = graph
         self.rows, self.valid_rows = (self.position[self.labelled[part]].to(self.device) for part in ("train", "valid"))
@@ -69,12 +68,16 @@ class FullBatch(Loader):
         self.position = torch.full_like(self.position, -1).index_copy_(0, order, torch.arange(len(order)))
         position = self.position.to(edge_index.device, torch.int32).expand(2, -1)
         renumbered = torch.gather(position, 1, edge_index, out=empty(edge_index.shape, position))
-        return pick(self.x, order), renumbered, *on_edges
+        return self.features(self.x, order), renumbered, *on_edges
 
     def steps(self, generator: torch.Generator, unlabelled: bool = True) -> Iterator[Step]:
         assert self.training is not None
+        self.clean = self.clean if unlabelled else None  # only the consistency loss needs it
+        yield Step(self.training, self.rows, self.labelled["train"])
+
+    def take_prediction(self) -> Prediction | None:
         clean, self.clean = self.clean, None
-        yield Step(self.training, self.rows, self.labelled["train"], clean=clean)
+        return clean
 
     def whole(self, ids: Tensor) -> tuple[GraphBatch, Tensor]:
         assert self.training is not None

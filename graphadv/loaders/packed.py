@@ -76,10 +76,10 @@ class Packed(NamedTuple):
         base = base.to(device, backend)
         given = base[:2] if edges.coalesced else (edges.graph.to(device, backend), moved(edges.weight, device))
         x, attr, batch = (moved(t, device) for t in (self.x, edges.attr, self.batch))
-        graph = loader.model.graph(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
-        x, adjacency = loader.narrowed(graph.x), Adjacency(base.graph, base.weight)
+        graph = loader.training_graph(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
+        adjacency = Adjacency(base.graph, base.weight)
         return replace(
-            graph, x=x, adjacency=CachedAdjacency(adjacency, x) if loader.model.built_in else adjacency,
+            graph, adjacency=CachedAdjacency(adjacency, graph.x) if loader.model.built_in else adjacency,
             coalesced=CleanEdges(base, merge.to(device, backend), unweighted, eps),
             known_members=self.members and self.members.to(device, backend),
             hops=hops and replace(hops, hop=moved(hops.hop, device)),

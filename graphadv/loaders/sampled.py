@@ -143,7 +143,7 @@ class Neighbourhoods(HostEvaluated):
 
     def _features(self, nodes: Tensor) -> Tensor | None:
         if self.rows is None or self.x is None:
-            return pick(self.x, nodes)
+            return self.features(self.x, nodes)
         entries, row, _ = ranges(self.rows, nodes)
         indices = torch.stack([row.to(self.x.device), pick(self.x.indices()[1], entries)])
         values, shape = pick(self.x.values(), entries), (len(nodes), self.x.shape[1])

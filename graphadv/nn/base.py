@@ -84,14 +84,17 @@ class Model(nn.Module):
 
     def graph(
         self, x: Any, edge_index: Any, edge_weight: Tensor | None = None, edge_attr: Tensor | None = None,
-        batch: Tensor | None = None, *, as_given: bool = False,
+        batch: Tensor | None = None, *, as_given: bool = False, read: bool = True,
     ) -> GraphBatch:  # fmt: skip
-        """The caller's tensors, ready for `run`. `as_given` adds no reverse edges and converts no weights."""
+        """The caller's tensors, ready for `run`. `as_given` adds no reverse edges and converts no weights.
+
+        Without `read`, `x` is in the form that `embed` takes already.
+        """
         if isinstance(edge_index, Tensor) and edge_index.layout != torch.strided:
             edge_index, edge_weight = sparse_edges(edge_index)
         elif hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex
             edge_index = edge_index.as_tensor()
-        x, graph = self.read(x, edge_index, batch), edge_index
+        x, graph = self.read(x, edge_index, batch) if read else x, edge_index
         if not isinstance(graph, Graph):
             graph = Graph(edge_index, x.shape[0], self.backend)
         if edge_weight is not None and self.weight_unit != 1 and not as_given:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphadv.batch import first_rows
+from graphadv.batch import first_rows, with_first_rows
 from graphadv.nn.features import Features, linear
 from graphadv.nn.stack import Layer, Stack
 from graphadv_kernels import Adjacency
@@ -18,15 +18,17 @@ class SAGELayer(Layer):
         self.root = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width_out, width_in)))
 
     def encode(self, x: Features, backend: str, rows: int | None = None) -> Any:
-        own = linear(first_rows(x, rows) if isinstance(x, Tensor) else x, self.root, None, backend)
-        return super().encode(x, backend, rows), first_rows(own, rows)
+        x, first = with_first_rows(x, rows) if isinstance(x, Tensor) else (x, x)
+        own = linear(first, self.root, None, backend)
+        return *super().encode(x, backend, rows), first_rows(own, rows)
 
     def aggregate(self, x: Tensor, adjacency: Adjacency) -> Tensor:
         return adjacency.aggregate(x, "row")
 
     def forward(self, encoded: Any, adjacency: Adjacency, relu: bool, dropout: float) -> Tensor:
-        out = super().forward(encoded[0], adjacency, False, 0.0).add_(encoded[1])
-        return dense(out, None, None, relu, dropout, adjacency.graph.backend)
+        x, weight, rows, own = encoded
+        x = first_rows(self.aggregate(x, adjacency), rows)
+        return dense(x, weight, self.bias, relu, dropout, adjacency.graph.backend, own)
 
 
 class SAGE(Stack):

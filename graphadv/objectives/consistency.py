@@ -18,6 +18,7 @@ class Consistency(Objective):
         self.calls += 1
         view, out = clean or self.teacher.predict(graph)
         distance = self.distance(out, view)
+        del clean, out  # the inner loop is the peak of a step's memory
         return Attack(maximise(self.teacher, view, distance, self.settings, self.key), distance)
 
     def loss(self, attack: Attack, graph: GraphBatch, task_loss: Loss, lam: float) -> Tensor:

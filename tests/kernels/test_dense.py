@@ -10,17 +10,18 @@ from tests.helpers import assert_all_close, sampled, with_gradients
     rows=range(0, 41),
     width=[1, 7, 32, 47, 100],
     product=(False, True),
+    addend=(False, True),
     relu=(False, True),
     dropout=[0.0, 0.3],
     dtype=[torch.float32, torch.float64, torch.bfloat16],
 )
-def test_matches_reference(fused, rows, width, product, relu, dropout, dtype):
-    tensors = [torch.randn(shape).to(dtype) for shape in ((rows, width), (width, width), (width,))]
+def test_matches_reference(fused, rows, width, product, addend, relu, dropout, dtype):
+    tensors = [torch.randn(shape).to(dtype) for shape in ((rows, width), (width, width), (width,), (rows, width))]
 
     def run(backend, device):
         torch.manual_seed(1)
         return with_gradients(
-            lambda x, weight, bias: dense(x, weight if product else None, bias, relu, dropout, backend),
+            lambda x, w, b, a: dense(x, w if product else None, b, relu, dropout, backend, a if addend else None),
             *(tensor.to(device) for tensor in tensors),
         )
 
@@ -28,12 +29,14 @@ def test_matches_reference(fused, rows, width, product, relu, dropout, dtype):
 
 
 @pytest.mark.parametrize(("rows", "columns", "width"), [(20_001, 64, 47), (9000, 200, 100), (700, 33, 3), (5, 1, 1)])
-def test_product_of_many_rows(rows, columns, width):
+@pytest.mark.parametrize("added", [False, True])
+def test_product_of_many_rows(rows, columns, width, added):
+    addend = torch.randint(-3, 4, (rows, width)).float()
     x, weight, bias = (torch.randint(-3, 4, shape).float() for shape in ((rows, columns), (width, columns), (width,)))
 
     def run(backend):
         torch.manual_seed(1)
-        return with_gradients(lambda *t: dense(*t, True, 0.5, backend), x, weight, bias)
+        return with_gradients(lambda *t: dense(*t[:3], True, 0.5, backend, *t[3:]), x, weight, bias, *[addend][:added])
 
     assert_all_close(run("cpu"), run("reference"), torch.float32)
     assert torch.equal(dense(x, weight, bias, True, backend="cpu"), F.linear(x, weight, bias).relu())
@@ -53,9 +56,9 @@ def test_dropout_is_unbiased_and_fresh(shape):
 
 
 def test_second_derivatives(fused):
-    def layer(x, weight, bias):
+    def layer(x, weight, bias, addend):
         torch.manual_seed(1)
-        return dense(x, weight, bias, True, 0.3, fused.backend)
+        return dense(x, weight, bias, True, 0.3, fused.backend, addend)
 
-    tensors = [torch.randn(s, device=fused.device).double().requires_grad_() for s in ((5, 3), (4, 3), 4)]
+    tensors = [torch.randn(s, device=fused.device).double().requires_grad_() for s in ((5, 3), (4, 3), 4, (5, 4))]
     assert torch.autograd.gradgradcheck(layer, tensors, fast_mode=True)

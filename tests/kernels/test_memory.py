@@ -1,6 +1,8 @@
+import pytest
 import torch
 
 from graphadv_kernels.runtime import memory
+from graphadv_kernels.runtime.copies import rows_in_bf16
 
 SHAPE, LIKE = (1 << 20, 2), torch.ones(1)
 
@@ -45,3 +47,24 @@ def test_a_burst_is_given_back_and_a_loop_keeps_its_blocks_until_they_lie_idle(m
         assert epoch().keys() == kept.keys()
     pool.sweep(), pool.sweep()
     assert not pool.free and len(pool.used) == 1 and anchor.numel()
+
+
+def test_autograd_adds_to_a_pooled_gradient_in_place():
+    x, parts = torch.ones(1 << 20, requires_grad=True), []
+
+    def pooled(grad):
+        out = memory.empty(x.shape, x).fill_(1)
+        parts.append(out.data_ptr())
+        return out
+
+    branches = [x.clone(), x.clone()]
+    for branch in branches:
+        branch.register_hook(pooled)
+    (grad,) = torch.autograd.grad(branches[0].sum() + branches[1].sum(), x)
+    assert grad.data_ptr() in parts and grad.unique().tolist() == [2]
+
+
+@pytest.mark.parametrize("width", [1, 32, 100])
+def test_rows_are_taken_and_rounded_as_torch_does(width):
+    x, ids = torch.randn(50, width), torch.randint(50, (5000,))
+    assert torch.equal(rows_in_bf16(x, ids), x[ids].bfloat16())

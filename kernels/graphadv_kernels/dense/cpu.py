@@ -32,7 +32,7 @@ def _activate(dtype: torch.dtype) -> Callable[..., None]:
     """A task owns a range of blocks of BLOCK elements. A block never spans two rows."""
 
     def body(
-        task: int, tasks: int, rows: int, width: int, x: Stored, out: Stored, bias: Reals,
+        task: int, tasks: int, rows: int, width: int, x: Stored, out: Stored, bias: Reals, addend: Stored,
         gate: Stored, relu: bool, drop: int, scale: float, key: int, first_row: int,
     ) -> None:  # fmt: skip
         per_row = (width + BLOCK - 1) // BLOCK
@@ -44,6 +44,8 @@ def _activate(dtype: torch.dtype) -> Callable[..., None]:
                 value = load_block(x, at, left)
                 if given(bias):
                     value += load_block(bias, col, left)
+                if given(addend):
+                    value += load_block(addend, at, left)
                 if relu:
                     value = where(value < 0, 0, value)
                 if given(gate):
@@ -63,7 +65,7 @@ def _layer(dtype: torch.dtype) -> Callable[..., None]:
 
     def body(
         task: int, tasks: int, rows: int, depth: int, width: int, x: Reals, weight: Reals, bias: Reals,
-        relu: bool, drop: int, scale: float, key: int, out: Reals,
+        addend: Reals, relu: bool, drop: int, scale: float, key: int, out: Reals,
     ) -> None:  # fmt: skip
         matrix = on_stack(np.float32(0), _ROOM)  # BLOCK columns after BLOCK columns
         for col in range((width + BLOCK - 1) // BLOCK * BLOCK):
@@ -76,6 +78,8 @@ def _layer(dtype: torch.dtype) -> Callable[..., None]:
                 for k in range(4):
                     value = sums[k] + load_block(bias, col, width - col) if given(bias) else sums[k]
                     if top + k < stop:
+                        if given(addend):
+                            value += load_block(addend, (top + k) * width + col, width - col)
                         value = where(value < 0, 0, value) if relu else value
                         value = _dropped(value, top + k, col, drop, scale, key) if drop else value
                         store_block(out, (top + k) * width + col, value, width - col)

@@ -10,11 +10,11 @@ from graphadv_kernels.runtime.tiles import narrowed, number, pair_bits
 
 @triton.jit(do_not_specialize=["rows", "first_row", "drop", "scale", "key"])
 def activate_kernel(
-    rows: tl.tensor, width: tl.tensor, x: tl.tensor, out: tl.tensor, bias: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, x: tl.tensor, out: tl.tensor, bias: tl.tensor, addend: tl.tensor,
     gate: tl.tensor, drop: tl.tensor, scale: tl.tensor, key: tl.tensor, first_row: tl.tensor, RELU: tl.constexpr,
     REAL: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = scale · relu(x + bias), or 0 where dropped or gate ≤ 0. A program owns ROWS × COLS."""
+    """out = scale · relu(x + bias + addend), or 0 where dropped or gate ≤ 0. A program owns ROWS × COLS."""
     tile, per_row = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLS)
     row = tile // per_row * ROWS + tl.arange(0, ROWS)[:, None]
     col = tile % per_row * COLS + tl.arange(0, COLS)[None, :]
@@ -22,6 +22,8 @@ def activate_kernel(
     value = tl.load(x + at, live, other=0).to(REAL)
     if bias is not None:
         value += tl.load(bias + col, col < width, other=0)
+    if addend is not None:
+        value += tl.load(addend + at, live, other=0).to(REAL)
     if RELU:
         value = tl.where(value < 0, 0, value)
     if gate is not None:
@@ -32,13 +34,13 @@ def activate_kernel(
 
 
 def activate(
-    x: Tensor, out: Tensor, bias: Tensor | None, gate: Tensor | None, relu: bool, drop: int,
+    x: Tensor, out: Tensor, bias: Tensor | None, addend: Tensor | None, gate: Tensor | None, relu: bool, drop: int,
     scale: float, key: int, first_row: int,
 ) -> None:  # fmt: skip
     rows, width = x.shape
     tile_rows, cols = tiles.row_tile(width)
     with tiles.on_device(x):
         activate_kernel[(triton.cdiv(rows, tile_rows) * triton.cdiv(width, cols),)](
-            rows, width, x, out, bias, gate, drop, tiles.float_bits(scale), key, first_row, relu,
+            rows, width, x, out, bias, addend, gate, drop, tiles.float_bits(scale), key, first_row, relu,
             tiles.real_type(x), tile_rows, cols,
         )  # fmt: skip
