@@ -150,3 +150,10 @@ def test_the_limit_of_an_enclosing_cgroup_is_shared_by_the_ranks(line, file, tmp
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=1 << 20, vms=0))
     assert [memory.available_bytes("cpu", processes) >> 20 for processes in (1, 4)] == [7, 1]
+
+
+@pytest.mark.parametrize("settings", [{"batch_size": 16}, {"inductive": True}])
+def test_features_that_are_gathered_into_bf16_train_as_those_that_are_cast(settings):
+    data, settings = planted_graph(200, features=7, classes=3), settings | {"model": "sage", "precision": "bf16"}
+    by_columns = changed(data, x=data.x.t().contiguous().t())
+    assert train(data, **settings).history == train(by_columns, **settings).history
