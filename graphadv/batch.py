@@ -181,6 +181,11 @@ class CachedAdjacency(Adjacency):
         super().__init__(clean.graph, clean.weight, None, clean.mirrored)
         self.kept: dict[Any, Any] = {"features": features}
 
+    def in_degree(self, dtype: torch.dtype) -> Tensor:
+        if (key := ("degree", dtype)) not in self.kept:
+            self.kept[key] = super().in_degree(dtype)
+        return self.kept[key]
+
     def aggregate(self, x: Tensor, norm: str | None = None, self_loops: Any = False) -> Tensor:
         compute = partial(super().aggregate, x, norm, self_loops)
         return compute() if isinstance(self_loops, Tensor) else cached(self, (norm, self_loops), x, compute)

@@ -9,9 +9,9 @@ from torch import Tensor
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.dense import dense
 from graphadv_kernels.runtime.dispatch import is_plain
-from graphadv_kernels.runtime.memory import empty, moved
+from graphadv_kernels.runtime.memory import moved
 
-_CACHED_VALUES = 1 << 18  # so many at a time keep the temporaries in the cache
+_CACHED_VALUES = 1 << 18  # up to so many, torch's temporaries stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,16 +54,11 @@ class Standardised:
 
     def to_dense(self) -> Tensor:
         x = self.x.to_dense()
+        if not x.is_cpu or x.requires_grad or is_plain(x) or x.numel() <= _CACHED_VALUES or x.dtype == torch.float16:
+            return torch.addcmul(self.constants, x - self.center, self.scale).to(x.dtype)
+        from graphadv_kernels.runtime.copies import rescaled  # Numba is slow to import
 
-        def of(rows: Tensor) -> Tensor:
-            return torch.addcmul(self.constants, rows - self.center, self.scale)
-
-        if not x.is_cpu or x.requires_grad or is_plain(x) or x.numel() <= _CACHED_VALUES:
-            return of(x).to(x.dtype)
-        out, count = empty(x.shape, x), _CACHED_VALUES // x.shape[1] + 1
-        for rows, into in zip(x.split(count), out.split(count), strict=True):
-            into.copy_(of(rows))
-        return out
+        return rescaled(x.resolve_neg(), self.center, self.scale, self.constants)
 
 
 Features = Tensor | SparseFeatures | Standardised

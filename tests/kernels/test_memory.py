@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from graphadv_kernels.runtime import memory
-from graphadv_kernels.runtime.copies import rows_in_bf16
+from graphadv_kernels.runtime.copies import rescaled, rows_in_bf16
 
 SHAPE, LIKE = (1 << 20, 2), torch.ones(1)
 
@@ -68,3 +68,9 @@ def test_autograd_adds_to_a_pooled_gradient_in_place():
 def test_rows_are_taken_and_rounded_as_torch_does(width):
     x, ids = torch.randn(50, width), torch.randint(50, (5000,))
     assert torch.equal(rows_in_bf16(x, ids), x[ids].bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_columns_are_rescaled_as_torch_does(dtype):
+    x, (center, scale, offset) = torch.randn(47, 3000).to(dtype).t(), torch.randn(3, 47)
+    torch.testing.assert_close(rescaled(x, center, scale, offset), ((x - center) * scale + offset).to(dtype))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from graphadv_kernels.runtime.backends import sum_dtype
 from graphadv_kernels.runtime.launcher import Int64s, Reals, Stored, kernel, task_count
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.rows import column_tiles
@@ -54,4 +55,27 @@ def rows_in_bf16(x: Tensor, ids: Tensor) -> Tensor:
     """`x[ids].bfloat16()` in one pass, for a contiguous fp32 matrix and int64 ids that are known to be in range."""
     out = empty((len(ids), x.shape[1]), x, torch.bfloat16)
     _take(out.dtype)(task_count(out.numel() // 2), ids.contiguous(), *out.shape, x, out)
+    return out
+
+
+@kernel
+def _rescale(dtype: torch.dtype) -> Callable[..., None]:
+    """A task owns a range of rows."""
+
+    def body(
+        task: int, tasks: int, rows: int, width: int, x: Stored, center: Reals, scale: Reals, offset: Reals, out: Stored
+    ) -> None:
+        for row in range(*task_range(rows, task, tasks)):
+            for col in range(0, width, BLOCK):
+                at, left = row * width + col, width - col
+                value = (load_block(x, at, left) - load_block(center, col, left)) * load_block(scale, col, left)
+                store_block(out, at, value + load_block(offset, col, left), left)
+
+    return body
+
+
+def rescaled(x: Tensor, center: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    """(x − center) · scale + offset in the type of the matrix `x`, with no wider temporary. The rest are rows."""
+    out, columns = empty(x.shape, x), (t.to(sum_dtype(x.dtype)).contiguous() for t in (center, scale, offset))
+    _rescale(x.dtype)(task_count(x.numel() // 3), *x.shape, x.contiguous(), *columns, out)
     return out

@@ -69,7 +69,7 @@ class Sampler:
                 self.graph.incoming, self.weight, frontier, starts, first, local, key,
                 slot, source, target, unseen, weight,
             )  # fmt: skip
-            ids = number(frontier := body.distinct(unseen))
+            ids = number(frontier := body.distinct(unseen, local))
             drawn.append((slot, local.index_select(0, source), target, weight))
             edges_within.append(edges_within[-1] + edges)
         drawn.append((ids[:0], ids, ids, self.rim_weight.index_select(0, frontier)))

@@ -48,7 +48,25 @@ def draw(
     _draw(weight.dtype)(tasks, *incoming[:2], weight, frontier, len(frontier), starts, first, local, key, *out)
 
 
-def distinct(unseen: Tensor) -> Tensor:
+@kernel
+def _first_seen(dtype: torch.dtype) -> Callable[..., None]:
+    """One task moves each id's first copy to the front of `unseen`, and counts them."""
+
+    def body(task: int, tasks: int, unseen: Int32s, edges: int, local: Int32s, count: Int32s) -> None:
+        found = 0
+        for edge in range(edges):
+            node = unseen[found] = unseen[edge]
+            at = max(node, 0)  # there is no branch to mispredict
+            new = (node >= 0) & (local[at] == -1)
+            local[at] -= new
+            found += new
+        count[0] = found
+
+    return body
+
+
+def distinct(unseen: Tensor, local: Tensor) -> Tensor:
     """NumPy's sort of integers is vectorised, and several times faster than torch's."""
-    ids = np.sort(unseen.numpy())
-    return torch.from_numpy(ids[np.diff(ids, prepend=np.int32(-1)) != 0])
+    count = unseen.new_empty(1)
+    _first_seen(torch.int32)(1, unseen, len(unseen), local, count)
+    return torch.from_numpy(np.sort(unseen.numpy()[: int(count)]))

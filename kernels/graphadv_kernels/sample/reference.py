@@ -26,6 +26,6 @@ def draw(
     scaled.copy_(weight[slot] * (degree.to(weight.dtype) / count))
 
 
-def distinct(unseen: Tensor) -> Tensor:
-    """The ids other than -1, ascending and each once."""
+def distinct(unseen: Tensor, local: Tensor) -> Tensor:
+    """The ids other than -1, ascending and each once. A back end may overwrite `unseen`, and their places in `local`."""
     return unseen[unseen >= 0].unique()
