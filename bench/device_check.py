@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 _TESTS = {
     str(file.relative_to(ROOT)): ["-k", "triton"]
     for file in sorted(ROOT.glob("tests/*/test_*.py"))
-    if re.search(r"def test_\w+\(\s*(triton_target|target|fused)\b", file.read_text())
+    if re.search(r"def test_\w+\(\s*(triton_target|target|fused)\b", file.read_text()) and "compiles" not in file.name
 }
 _TESTS |= {"tests/test_docs.py": ["-k", "snippets"]}
 

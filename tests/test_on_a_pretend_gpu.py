@@ -12,8 +12,10 @@ from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import graphadv
 from graphadv.data.synthetic import planted_graph
-from graphadv.registry import ATTACKS, MODELS
-from graphadv.train import Trainer
+from graphadv.loaders.shards import Shard
+from graphadv.registry import ATTACKS, MODELS, part
+from graphadv.settings import Settings
+from graphadv.train import Trainer, prepare
 from graphadv_kernels import Graph, aggregate
 from graphadv_kernels.candidates import with_candidates
 from graphadv_kernels.graph.coalesce import coalesce
@@ -164,3 +166,13 @@ def test_an_epoch_is_few_launches(data, most):
     with PretendGPU(interpret=True) as gpu:
         train(data, callback=lambda _: counts.append(gpu.launches))
     assert counts[1] - counts[0] <= most
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if not part(MODELS[name]).rescales_edges])
+def test_a_rank_evaluates_its_shard_on_its_gpu(name):
+    other_sends_zeros = mock.Mock(rank=1, size=2, send=lambda rows, rank: rows if rank else rows.zero_())
+    with PretendGPU():
+        run = prepare(DATA, None, Settings.of({"model": name, "batch_size": 16}))
+        shard = Shard(run.loader.sorted, other_sends_zeros, run.loader.device, "auto")
+        out = run.model.predict(shard.batch(run.model, run.loader.x)).output
+        assert out.is_cuda and 30 < len(out) < 50
