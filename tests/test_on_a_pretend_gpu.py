@@ -159,7 +159,7 @@ def test_triton_bodies_never_wait_and_join_only_split_rows(name, joins):
     assert gpu.launches == 1 + joins
 
 
-@pytest.mark.parametrize(("data", "most"), [(planted_graph(nodes=80), 150), (GRAPHS, 437)], ids=["nodes", "graphs"])
+@pytest.mark.parametrize(("data", "most"), [(planted_graph(nodes=80), 150), (GRAPHS, 400)], ids=["nodes", "graphs"])
 def test_an_epoch_is_few_launches(data, most):
     """On small data a GPU's time goes with their number."""
     counts = []

@@ -88,7 +88,7 @@ class Adjacency:
         graph = self.graph
         check_values("x", x, graph, graph.num_sources, "source nodes", (2, 3))
         real, weight = sum_dtype(x.dtype), self.weight
-        loops = self.loops(self_loops, real)
+        loops = None if self_loops is False else self.loops(self_loops, real)
         if (norm == "sym" or loops is not None) and graph.num_sources != graph.num_targets:
             raise ValueError(f"norm='sym' and self_loops need a square graph, not {graph}")
         if weight is not None and weight.dtype != real:
@@ -165,7 +165,7 @@ def check_values(name: str, values: Tensor, graph: Graph, count: int, of: str, d
     if values.dim() not in dims:
         shape = tuple(values.shape)
         raise ValueError(f"{name} must have {dims[0]} or {dims[1]} dimensions, not shape {shape}")
-    if not isinstance(rows := values.shape[0], Tensor) and rows != count:  # it is a tensor in `torch.jit.trace`
+    if type(rows := values.shape[0]) is not Tensor and rows != count:  # it is a tensor in `torch.jit.trace`
         raise ValueError(f"{name} has {rows} rows, but the graph has {count} {of}")
 
 

@@ -38,7 +38,9 @@ def _aggregate(
 ) -> Tensor:  # fmt: skip
     """`scale` multiplies each target's sum and, if `symmetric`, each source's features too."""
     incoming, shape = CSR._make(topology[:4]), list(x.shape)
-    x, weight, scale, loops = _dense(x, weight, scale, loops)
+    x, weight = x.contiguous(), None if weight is None else weight.contiguous()
+    if scale is not None or loops is not None:
+        scale, loops = _dense(scale, loops)
     shape[0], heads = incoming.rows, shape[1] if len(shape) == 3 else 1
     out = empty(shape, x)
     bodies("aggregate", backend).spmm(incoming, heads, x, weight, scale, scale if symmetric else None, loops, out)

@@ -17,6 +17,7 @@ from graphadv_kernels.runtime.vectors import BLOCK, count_from, given, load_bloc
 _PANEL = 128  # rows of both factors that stay in the cache
 SMALL = 128 * 128  # values of a weight that stays there too
 NARROW = 12  # with fewer columns, most of a vector would be empty
+_MOST_TASKS = 64  # each has a copy of the weight, or of its gradient
 _ROOM = SMALL // NARROW * BLOCK  # for a small weight with its columns padded
 
 
@@ -89,7 +90,7 @@ def _layer(dtype: torch.dtype) -> Callable[..., None]:
 
 def layer(x: Tensor, weight: Tensor, *arguments: Any) -> None:
     rows, (width, depth) = x.shape[0], weight.shape
-    tasks = min(task_count(rows * depth * (width // 32 + 1) // 4), 1 << (rows // 512).bit_length())
+    tasks = min(task_count(rows * depth * (width // 32 + 1) // 4), 1 << (rows // 512).bit_length(), _MOST_TASKS)
     _layer(x.dtype)(tasks, rows, depth, width, x, weight, *arguments)
 
 
@@ -146,7 +147,7 @@ def gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Fills `dx`, if given. With `x`, returns the gradients of the weight and the bias."""
     rows, (height, width) = grad.shape[0], weight.shape
-    tasks = min(task_count(rows * height // 2), 4 if height * width > SMALL else 64)
+    tasks = min(task_count(rows * height // 2), 4 if height * width > SMALL else _MOST_TASKS)
     parts = None if x is None else empty((tasks, height * (width + 1)), x)
     _gradients(grad.dtype)(tasks, rows, height, width, grad, gate, *noise, x, weight, dx, parts)
     if parts is None:
