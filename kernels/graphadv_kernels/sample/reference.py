@@ -27,5 +27,5 @@ def draw(
 
 
 def distinct(unseen: Tensor, local: Tensor) -> Tensor:
-    """The ids other than -1, ascending and each once. A back end may overwrite `unseen`, and their places in `local`."""
+    """The ids other than -1, ascending and each once. It may overwrite `unseen`, and their places in `local`."""
     return unseen[unseen >= 0].unique()
