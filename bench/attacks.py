@@ -13,7 +13,7 @@ from bench.scale import SIZES, generated
 from bench.speed.measure import Row, markdown, reset_peak, status_gib
 
 MODELS: dict[str, dict[str, Any]] = {"GCN": {"model": "gcn", "lam": 0, "hidden": 64}, "defaults": {}}
-BRIEF = {"lam": 0, "hidden": 64, "epochs": 30, "lr": 0.02, "average": 0}  # on arxiv, so that training takes seconds
+BRIEF: dict[str, Any] = {"lam": 0, "hidden": 64, "epochs": 30, "lr": 0.02, "average": 0}  # takes seconds on arxiv
 
 
 def _scores(name: str, settings: dict[str, Any], seed: int, options: argparse.Namespace) -> list[Row]:
@@ -45,42 +45,40 @@ def damage(options: argparse.Namespace) -> list[Row]:
     return list(table.values())
 
 
-def speed(options: argparse.Namespace) -> list[Row]:
+def _timed(data: Any, epochs: int, options: argparse.Namespace) -> list[Row]:
     """It uses only what every release has, so another checkout on the path can be timed with it."""
-    data = datasets.node_task("arxiv")
-    model = graphadv.train_fast(data, model="gpr", progress=False, **BRIEF).model
+    model = graphadv.train_fast(data, model="gpr", progress=False, **BRIEF | {"epochs": epochs}).model
     given: dict[str, Any] = {"budgets": options.budgets} if options.budgets else {}
-    if options.epochs:
-        given["attack_options"] = {"epochs": options.epochs}
-    reset_peak()
-    start = time.perf_counter()
+    given["attack_options"] = {name: n for name in ("epochs", "rounds") if (n := getattr(options, name))}
+    loaded, start = reset_peak(), time.perf_counter()
     report = graphadv.evaluate(model, data, **given)
-    taken = time.perf_counter() - start
+    taken, peak = time.perf_counter() - start, status_gib("VmHWM")
     print(report, end="\n\n")
-    return [{"evaluate, s": taken, "peak GiB": status_gib("VmHWM")}]
+    return [{"edges": f"{data.num_edges:,}", "evaluate, s": taken, "loaded GiB": loaded, "peak GiB": peak}]
 
 
-def memory(options: argparse.Namespace) -> list[Row]:
-    """The peak of the default attacks on a generated graph. One round of the search holds as much as any."""
-    data = generated(*SIZES[options.size])
-    model = graphadv.train_fast(data, model="gpr", progress=False, **BRIEF | {"epochs": 1}).model
-    loaded = reset_peak()
-    graphadv.evaluate(model, data, budgets=options.budgets or [0.25], attack_options={"rounds": 1})
-    return [{"edges": f"{data.num_edges:,}", "loaded GiB": loaded, "peak GiB": status_gib("VmHWM")}]
+def speed(options: argparse.Namespace) -> list[Row]:
+    return _timed(datasets.node_task("arxiv"), BRIEF["epochs"], options)
+
+
+def scale(options: argparse.Namespace) -> list[Row]:
+    """On a generated graph of products' mean degree. The peak includes the data."""
+    return _timed(generated(*SIZES[options.size]), 8, options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.attacks", description=__doc__)
-    parser.add_argument("table", choices=["damage", "speed", "memory"])
+    parser.add_argument("table", choices=["damage", "speed", "scale"])
     parser.add_argument("--graphs", nargs="+", default=["cora", "citeseer"], help="also pubmed and arxiv")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--attacks", nargs="+", default=["prbcd", "grbcd", "lure", "search", "inject"])
     parser.add_argument("--budgets", nargs="+", type=float)
-    parser.add_argument("--epochs", type=int, help="steps of PyG's attacks; by default 40 for damage, 125 for speed")
+    parser.add_argument("--epochs", type=int, help="steps of PyG's attacks; by default 40 for damage")
+    parser.add_argument("--rounds", type=int, help="of the search, for speed and scale")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--size", choices=SIZES, default="products", help="for memory")
+    parser.add_argument("--size", choices=SIZES, default="products", help="for scale")
     options = parser.parse_args()
-    print(markdown({"damage": damage, "speed": speed, "memory": memory}[options.table](options)))
+    print(markdown({"damage": damage, "speed": speed, "scale": scale}[options.table](options)))
 
 
 if __name__ == "__main__":

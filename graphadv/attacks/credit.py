@@ -1,4 +1,4 @@
-"""What each of many flips has done, when all were tried in one pass."""
+"""Whom a flip acts on, and what a plan of flips has gained there."""
 
 import torch
 from torch import Tensor
@@ -6,49 +6,53 @@ from torch import Tensor
 from graphadv.attacks.harm import Harm
 from graphadv.attacks.pairs import fitting
 from graphadv.attacks.victim import Victim
-from graphadv_kernels import aggregate
+
+Gains = tuple[Tensor, Tensor]  # the `Harm.progress` of a plan's own row, and the gain on its other ends
 
 
 class Credit:
-    """A flip acts first on the nodes that it leads into, or on its graph. Those are its owners."""
+    """A plan is a scored row and the keys of its flips, filled up with -1."""
 
     def __init__(self, victim: Victim, harm: Harm) -> None:
         self.victim, self.harm, self.pairs = victim, harm, victim.pairs
-        self.price = 1.0 if harm.turns else 0.0  # what a flip has to gain to be among the best that are left
+        self.row_of = self.on_all(torch.arange(1, len(victim.scored) + 1, device=victim.scored.device)) - 1
+        self.targets = torch.ones_like(victim.scored).bool()  # the scored rows that can still be harmed
 
-    def measured(self, keys: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """Shares each row's gain among the flips that it owns or, if there are none, among its neighbours'."""
-        owners, victim = self._owners(keys), self.victim
-        gain = self._on_all_rows(self.harm.gain(before, after))
-        touched = owners.flatten().bincount(minlength=len(gain)).to(gain.dtype)
-        own = gain / touched.clamp(min=1)
-        if victim.batch is None:
-            graph = victim.view.graph.adjacency.graph
-            nearby = gain * (touched == 0) / aggregate(graph, touched[:, None])[:, 0].clamp(min=1)
-            own = own + aggregate(graph.reversed(), nearby[:, None])[:, 0]
-        if len(owners) == 1 or not self.harm.turns:
-            return own[owners].sum(0)
-        low, high = own[owners].aminmax(dim=0)  # a start on the second row is idle unless that is worth finishing
-        return high + low * ((low < 0) | (low >= self.price))
-
-    def predicted(self, keys: Tensor, slopes: Tensor, out: Tensor, push: Tensor) -> Tensor:
-        """The same from the gradient at each end. A row turns only once, so two near turns beat one by far."""
-        if not self.harm.turns or self.victim.batch is not None:
-            return slopes.sum(0)
-        ends, slack = self.pairs.ends_of(keys), self._on_all_rows(self.harm.slack(out, push))
-        slack, degree = slack[ends], self.pairs.degree[ends] + 1
-        closed = slopes / slack * torch.where(self.pairs.has(keys), 1, degree / (degree + 1))  # a mean saturates
-        gain = closed / (1 + closed.abs()) + torch.sigmoid(4 * closed.clamp(min=0).log()) / 2
-        return torch.where(slack > 0, gain, slopes / 2).sum(0)
-
-    def apart(self, keys: Tensor, among: Tensor | None = None) -> Tensor:
-        """Which flips share no scored owner, or none in the mask `among`, with an earlier one."""
-        scored = self.victim.scored if among is None else self.victim.scored[among]
-        return fitting(self._owners(keys), keys.new_full((len(self.victim.clean),), 1 << 62).index_fill_(0, scored, 1))
-
-    def _owners(self, keys: Tensor) -> Tensor:
+    def owners(self, keys: Tensor) -> Tensor:
+        """The rows of the output that a flip acts on first: the nodes that it leads into, or its graph."""
         ends = self.pairs.ends_of(keys)
         return ends[int(not self.pairs.symmetric) :] if self.victim.batch is None else self.victim.batch[ends[:1]]
 
-    def _on_all_rows(self, values: Tensor) -> Tensor:
+    def stars(self, rows: Tensor, plans: Tensor) -> Tensor:
+        """For each plan a column: its row of the output, and each flip's other end or else that row again."""
+        center = self.victim.scored[rows][None]
+        if self.victim.batch is not None:
+            return center
+        return torch.cat([center, torch.where(plans.t() >= 0, self.pairs.ends_of(plans.t()).sum(0) - center, center)])
+
+    def apart(self, rows: Tensor, keys: Tensor) -> Tensor:
+        """Which rows, with the other end of a flip or -1 for each, share no target with an earlier one."""
+        stars = self.stars(rows, keys[:, None])[: 1 + self.pairs.symmetric]
+        stars[1:] = stars[1:].where(keys >= 0, len(self.row_of))
+        room = torch.where(self.on_all(self.targets), 1, stars.numel())
+        return fitting(stars, torch.cat([room, room.new_full((1,), stars.numel())]))
+
+    def measured(self, stars: Tensor, before: Tensor, after: Tensor) -> Gains:
+        """`before` is the whole output, and `after` has a row for each entry of `stars`."""
+        nodes = stars.flatten()
+        at = (self.row_of[nodes] >= 0).nonzero()[:, 0]
+        was, now = before.index_select(0, nodes[at]), after.index_select(0, at)
+        progress = self.harm.of(self.row_of[nodes[at]]).progress(was, now)
+        return self.shares(stars, progress.new_zeros(len(nodes)).index_copy_(0, at, progress).view(stars.shape))
+
+    def shares(self, stars: Tensor, progress: Tensor) -> Gains:
+        """From the progress of each entry of `stars`. At the other ends, little counts but a turn or nearly one."""
+        side = progress[1:] * (stars[1:] != stars[:1])
+        if self.harm.turns:
+            side = torch.where(side.abs() >= 1, side.sign(), side * side.abs() / 2)
+            side = side * self.harm.weight[self.row_of[stars[1:]]]
+        return progress[0], side.sum(0)
+
+    def on_all(self, values: Tensor) -> Tensor:
+        """From the scored rows to all rows of the output, with 0 for the others."""
         return values.new_zeros(len(self.victim.clean)).index_copy_(0, self.victim.scored, values)

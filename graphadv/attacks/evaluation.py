@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from graphadv.attacks.changes import attacked, supplied
-from graphadv.attacks.inject import cannot_inject
 from graphadv.attacks.report import Robustness, Row, shown
 from graphadv.attacks.scored import scored_nodes, seen_in_training
 from graphadv.attacks.scores import constant, described
@@ -20,8 +20,6 @@ from graphadv.attacks.victim import Victim
 from graphadv.data.dataset import Dataset
 from graphadv.data.edge_data import for_model
 from graphadv.data.reading import read
-from graphadv.loaders.graphs import collate
-from graphadv.nn import probes
 from graphadv.nn.base import Model
 from graphadv.nn.wrapper import Wrapper
 from graphadv.registry import ATTACKS, BY_EDITS, part
@@ -76,13 +74,14 @@ def evaluate(
     settings = Settings(task=task, metric=metric, fold=record.get("fold", 0) if fold is None else fold, seed=seed)
     dataset = read(data, split, settings, training=False, classes=record.get("classes") if same_task else None)
     _check_data(wrapped, dataset, node_limit)
-    scored = scored_nodes(dataset, nodes, None if named else record)
     dataset = _as_trained(wrapped, dataset)
     if wrapped is not model:
         wrapped = Wrapper(wrapped.module, record.get("undirected", False))  # type: ignore[arg-type]
 
-    with own_random_state(next(model.parameters(), scored).device, seed), torch.no_grad(), ExitStack() as stack:
-        victim = Victim(wrapped, dataset, scored, dict(attack_options or {}), new_edge_weight, node_limit)
+    device = next(model.parameters(), dataset.edge_index).device
+    with own_random_state(device, seed), torch.no_grad(), ExitStack() as stack:
+        victim_of = partial(Victim, wrapped, dataset, dict(attack_options or {}), new_edge_weight, node_limit)
+        victim = victim_of(scored := scored_nodes(dataset, nodes, None if named else record, victim_of))
         stack.enter_context(frozen(wrapped))
         pairs, y, metric, kept = victim.pairs, victim.y[victim.scored], victim.task.metric, {}
         edges = float(len(pairs.keys))
@@ -94,9 +93,6 @@ def evaluate(
             return start | described(victim.task, out[victim.scored], y, dataset.classes)
 
         rows = [row("clean", 0.0, 0, victim.clean)]
-        guessed = not named and not dataset.split and nodes == "test"
-        if guessed and abs(record.get("test", rows[0][metric]) - rows[0][metric]) > 1e-6:
-            raise ValueError("the model's file does not hold its split, and data has none; pass nodes= or split=")
         references = [
             row("constant", 0.0, 0, constant(victim.task, victim.clean, y).expand(len(victim.clean), -1)),
             row("no edges", 1.0, len(pairs.keys), victim.alone),
@@ -115,6 +111,7 @@ def evaluate(
             rows.append(row(name, share, found.flips, victim.output(found.edges, found.x)))
             if keep_graphs:
                 kept[name, share] = found.data(victim)
+            del found  # as large as the data
             bar.update()
     used = {
         "level": "graph" if dataset.graph_level else "node", "scored": len(scored), "task": victim.task.name,
@@ -126,7 +123,7 @@ def evaluate(
 
 
 def _suitable(victim: Victim) -> list[str]:
-    return ["random", *["dice"] * victim.has_classes, "search", *["inject"] * (cannot_inject(victim) is None)]
+    return ["random", *["dice"] * victim.has_classes, "search", *["inject"] * (not victim.cannot_grow)]
 
 
 def _check(
@@ -145,9 +142,8 @@ def _check(
 
 
 def _check_data(model: Model, dataset: Dataset, node_limit: Any) -> None:
-    if model.built_in and model.config.graph_level != dataset.graph_level:
-        kind = "many graphs" if model.config.graph_level else "the nodes of one graph"
-        raise ValueError(f"the model predicts for {kind}, which this data is not")
+    if model.built_in:
+        dataset.check_level(model.config.graph_level)
     if isinstance(node_limit, int | Tensor):
         limit, shapes = torch.as_tensor(node_limit), [(), *[(dataset.nodes,)] * (not dataset.graph_level)]
         if limit.shape in shapes and not limit.is_floating_point() and limit.dtype != torch.bool and limit.min() >= 0:
@@ -161,13 +157,7 @@ def _as_trained(model: Model, dataset: Dataset) -> Dataset:
     module = getattr(model, "module", None)
     if dataset.edge_attr is not None:
         dataset = for_model(dataset, not model.attr_is_weight and model.reads_edge_attr(dataset, module))
-    if not isinstance(model, Wrapper) or model.record or dataset.edge_weight is None:
+    if not isinstance(model, Wrapper) or model.record or dataset.edge_weight is None or model.uses(dataset, 2):
         return dataset
-    if dataset.graph_level:
-        few = collate(dataset, torch.arange(min(len(dataset.has_label), 64)))
-        used = probes.depends_on(model, [t if t is None else t.to(next(model.parameters(), t).device) for t in few], 2)
-    else:
-        used = model.uses(dataset, 2)
-    if not used:
-        warnings.warn("the edges' weights are not used, as model does not read them", stacklevel=3)
-    return dataset if used else replace(dataset, edge_weight=None)
+    warnings.warn("the edges' weights are not used, as model does not read them", stacklevel=3)
+    return replace(dataset, edge_weight=None)

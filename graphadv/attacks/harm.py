@@ -1,5 +1,7 @@
 """What an attacker gains on each scored row, for any task and metric."""
 
+from copy import copy
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,8 @@ from torch import Tensor
 from graphadv.attacks.victim import Victim
 from graphadv.tasks.metrics import LOWER_IS_BETTER
 
-_RIVAL_NOISE = 0.15  # as a fraction of a row's margin: classes this close to the runner-up are aimed at too
+_OF_ROWS = ("y", "known", "weight", "other", "share")
+_RIVAL_NOISE = 0.3  # as a fraction of a row's margin: classes this close to the runner-up are aimed at too
 
 
 class Harm:
@@ -18,7 +21,7 @@ class Harm:
         self.classes, metric = not y.is_floating_point(), self.task.metric
         self.errors, self.ranks = metric in LOWER_IS_BETTER, metric in ("rocauc", "ap")
         self.turns = self.classes and not self.ranks  # then a row is worth 1 when it turns, and nothing after that
-        self.labels, self.y = y, y if self.turns or not self.classes else y[:, None].float()
+        self.labels, self.y = y, y if self.turns else (y[:, None] if self.classes else y).to(victim.clean.dtype)
         self.known, self.weight = ~self.y.isnan(), torch.ones_like(y)
         if metric == "balanced_accuracy":
             self.weight = len(y) / y.bincount()[y]
@@ -33,14 +36,24 @@ class Harm:
         """The metric, with the sign that the attacker wants high."""
         return self.task.score(out[self.scored], self.labels) * (1 if self.errors else -1)
 
-    def gain(self, before: Tensor, after: Tensor) -> Tensor:
-        """A prediction that turns counts 1. One that would need k such steps counts about 1 / k."""
+    def of(self, rows: Tensor) -> "Harm":
+        """For some of the scored rows. Its methods take outputs for just those."""
+        part = copy(self)
+        vars(part).update({name: vars(self)[name][rows] for name in _OF_ROWS if name in vars(self)}, scored=None)
+        return part
+
+    def progress(self, before: Tensor, after: Tensor) -> Tensor:
+        """The gain or, for a row that can turn, the share of its margin that is gone. It is -1 if one turns back."""
         if self.errors or self.ranks:
             return self._smooth(self._values(after)) - self._smooth(self._values(before))
         was, now = (self._margins(self._values(out)) for out in (before, after))
         closed = ((was - now) / was.abs()).nan_to_num()
-        gain = torch.where(was >= 0, torch.where(now < 0, 1, closed / (1 + closed.abs())), -1.0 * (now >= 0))
-        return gain * self.weight if self.turns else (gain * self.known).sum(1)
+        closed = torch.where(was >= 0, closed, -1.0 * (now >= 0))
+        return closed if self.turns else (_steps(closed) * self.known).sum(1)
+
+    def gain(self, before: Tensor, after: Tensor) -> Tensor:
+        progress = self.progress(before, after)
+        return _steps(progress) * self.weight if self.turns else progress
 
     def push(self, out: Tensor) -> Tensor:
         """The direction in which each scored row should move. It is long where little is missing, and 0 if done."""
@@ -78,7 +91,7 @@ class Harm:
         return torch.cat([z, -z], 1)
 
     def _values(self, out: Tensor) -> Tensor:
-        return self._columns(out.index_select(0, self.scored))
+        return self._columns(out if self.scored is None else out.index_select(0, self.scored))
 
     def _columns(self, out: Tensor) -> Tensor:
         if not self.classes:
@@ -93,6 +106,11 @@ class Harm:
             return (F.sigmoid(1.7 * (z - self.other) / self.spread * (1 - 2 * self.y)) * self.share).sum(1)
         error = (z - self.y.nan_to_num()) * self.known
         return (error.abs() if self.task.metric == "mae" else error.square()).sum(1)
+
+
+def _steps(closed: Tensor) -> Tensor:
+    """A prediction that turns counts 1. One that would need k such steps counts about 1 / k."""
+    return torch.where(closed > 1, 1, torch.where(closed > 0, closed / (1 + closed), closed.clamp(min=-1)))
 
 
 def margins(out: Tensor, y: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from graphadv.attacks.blind import member
 from graphadv.attacks.harm import Harm, margins
-from graphadv.attacks.pairs import fitting
+from graphadv.attacks.pairs import find, fitting
 from graphadv.attacks.victim import Victim
 
+_MATCHES = 6  # turns in which rows choose their partners
 _SURE = 4  # a draw's rank in its group is a uniform fraction to this power
 
 
@@ -41,50 +42,55 @@ class Moves:
 
     def __init__(self, victim: Victim, harm: Harm) -> None:
         self.victim, self.harm, self.pairs = victim, harm, victim.pairs
-        self.incoming = victim.view.graph.adjacency.graph.incoming
-        if victim.batch is None:  # a lure speaks through its own features, and through its neighbourhood
-            clean, self.alone = harm.leanings(victim.clean), harm.leanings(victim.alone)
-            both = clean / clean.std().clamp(min=1e-30) + self.alone / self.alone.std().clamp(min=1e-30)
-            self.loudness = (self.pairs.degree + 2).rsqrt()
-            self.lures = [Groups.sure_of(clean), *(Groups.sure_of(each, self.loudness) for each in (self.alone, both))]
-        self.proven: list[Groups] = []
+        self.incoming, self.loudness = victim.view.graph.adjacency.graph.incoming, (self.pairs.degree + 2).rsqrt()
+        self.lures: list[Groups] = []
 
-    def draw(self, rows: Tensor, push: Tensor, out: Tensor, count: int) -> list[Tensor]:
-        """For each kind, the keys of rows × up to `count` pairs. They may repeat, or be self-loops."""
+    def hear(self, voices: Tensor) -> None:
+        """Rank the nodes as lures, by the output that each would give one and the same target."""
+        voices = self.harm.leanings(voices)
+        strength, top = (voices := voices - voices.mean(0)).max(1)
+        nodes = torch.arange(len(voices), device=voices.device)
+        self.lures = [Groups(nodes, top, strength - voices.mean(1)), Groups.sure_of(voices)]
+
+    def draw(self, rows: Tensor, push: Tensor, out: Tensor, made: Tensor, count: int, most: int) -> list[Tensor]:
+        """For each kind, the keys of rows × about `count` pairs that may be flipped after those in `made`, or -1.
+
+        There are enough for plans of `most` flips.
+        """
+        many = max(count, 3 * most // 2)
         if (batch := self.victim.batch) is not None:
-            first, second = (member(batch, rows[:, None].expand(-1, count)) for _ in range(2))
-            return [self._keys(first, second), self._keys(self._neighbours(second), second)]
-        nodes, goals = self.victim.scored[rows], self.harm.goals(push[rows])
-        sources, column = self.lures + self.proven, nodes[:, None]
-        kinds = [torch.cat([groups.draw(goals, -(-count // len(sources))) for groups in sources], 1)]
+            first, second = (member(batch, rows[:, None].expand(-1, many)) for _ in range(2))
+            return [self._allowed(partners, second, made) for partners in (first, self._neighbours(second))]
+        harm, nodes, push = self.harm, self.victim.scored[rows], push[rows]
+        sources, column, goals, few = self.lures, nodes[:, None], harm.goals(push), -(-count // 4)
+        aims = [goals, *(harm.goals(harm.of(rows).push(out[nodes])) for _ in sources[1:])]  # each draws a rival anew
+        lures = [groups.draw(aim, -(-many // len(sources))) for groups, aim in zip(sources, aims, strict=True)]
+        kinds = [torch.cat(lures, 1), self._neighbours(column.expand(-1, -(-many // 4)))]
         if self.pairs.symmetric:
-            leanings = self.harm.leanings(out)[nodes]
+            leanings, ease = harm.leanings(out[nodes]), self.loudness[nodes] * push.abs().amax(1)
             own, width = leanings.argmax(1), leanings.shape[1]
-            strength = margins(self.alone[nodes], own) * self.loudness[nodes] * push[rows].abs().amax(1)
-            mutual = Groups(nodes, own * width + goals, strength).draw(goals * width + own, -(-count // 2), 1.5)
-            kinds.append(torch.cat([mutual, Groups(nodes, own, strength).draw(goals, count // 2, 1.5)], 1))
-        kinds.append(self._neighbours(column.expand(-1, -(-count // 2))))
-        return [self._keys(partners, column.expand_as(partners)) for partners in kinds]
+            strength = margins(harm.leanings(self.victim.alone[nodes]), own) * ease
+            mutual = Groups(nodes, own * width + goals, strength).draw(goals * width + own, few, 1.5)
+            easy = Groups(nodes, 0 * own, ease).draw(0 * own, max(count - 8, 0), 2)
+            kinds.append(torch.cat([mutual, Groups(nodes, own, strength).draw(goals, few, 1.5), easy], 1))
+        return [self._allowed(partners, column, made) for partners in kinds]
 
-    def matched(self, rows: Tensor, keys: Tensor, scores: Tensor, most: int) -> Tensor:
-        """Each row's `most` best keys, or -1. Left to themselves, all would pick one lure, and so water it down."""
-        best, taken = keys.new_full((len(rows), most), -1), torch.zeros_like(rows)
-        partners, room = self._partners(rows[:, None], keys), 1 + self.pairs.degree // 4
-        scores = scores * (scores > 0.4 * scores.amax(1, keepdim=True))
-        for _ in range(most + 4):
-            score, column = (scores * (room[partners] > 0)).max(1)
-            if not len(at := ((score > 0) & (taken < most)).nonzero()[:, 0]):
+    def matched(self, rows: Tensor, keys: Tensor, scores: Tensor, need: Tensor, most: int) -> Tensor:
+        """The `need` best keys of each row, then -1. Left to themselves, all would pick one lure and water it down."""
+        scores, order = scores.sort(dim=1, descending=True)
+        keys, room, taken = keys.gather(1, order), 1 + self.pairs.degree // 4, torch.zeros_like(scores).bool()
+        partners = self._partners(rows[:, None], keys) * (scores > 0)
+        for _ in range(_MATCHES):
+            free = (scores > 0) & ~taken & (room[partners] > 0)
+            row, column = (free & (free.cumsum(1) <= (need - taken.sum(1))[:, None])).nonzero().t()
+            if not len(row):
                 break
-            at = at[fitting(partners[at, column[at]][None], room)]
-            best[at, taken[at]], scores[at, column[at]] = keys[at, column[at]], 0
-            room.index_add_(0, partners[at, column[at]], -torch.ones_like(at))
-            taken[at] += 1
-        return best
-
-    def learn(self, rows: Tensor, push: Tensor, keys: Tensor, merit: Tensor) -> None:
-        """The lures that served these rows best are offered to others with the same goal."""
-        if self.victim.batch is None:
-            self.proven = [Groups(self._partners(rows, keys), self.harm.goals(push[rows]), merit)]
+            fits = fitting(partners[row, column][None], room)
+            taken[row[fits], column[fits]] = True
+            room -= partners[row[fits], column[fits]].bincount(minlength=len(room))
+        row, column = taken.nonzero().t()
+        place = taken.cumsum(1)[row, column] - 1
+        return keys.new_full((len(rows), most), -1).index_put_((row, place), keys[row, column])
 
     def _partners(self, rows: Tensor, keys: Tensor) -> Tensor:
         ends = self.pairs.ends_of(keys)
@@ -97,5 +103,15 @@ class Moves:
         slots = start + torch.randint_like(nodes, 1 << 62) % size.clamp(min=1)
         return torch.where(size > 0, col[slots.clamp(max=len(col) - 1)], nodes) if len(col) else nodes
 
-    def _keys(self, sources: Tensor, targets: Tensor) -> Tensor:
-        return self.pairs.keys_of(torch.stack([sources, targets]))
+    def _allowed(self, sources: Tensor, targets: Tensor, made: Tensor) -> Tensor:
+        """The pairs' keys, with -1 for self-loops, repeats, those that are flipped, and those beyond a limit."""
+        room, ends = self.pairs.room(made) > 0, torch.stack([sources, targets.expand_as(sources)])
+        keys = self.pairs.keys_of(ends).where((sources != targets) & room[sources] & room[targets], -1).sort(1).values
+        keys[:, 1:] = keys[:, 1:].where(keys[:, 1:] != keys[:, :-1], -1)
+        return keys.masked_fill_(find(made.sort().values, keys)[0], -1)
+
+
+def largest(scores: Tensor, count: int, noise: float = 0.3) -> Tensor:
+    """The positions of up to `count` positive scores, the largest first. Noise gives the others a turn."""
+    scores = scores * (noise * torch.randn_like(scores)).exp()
+    return scores.topk(min(count, int((scores > 0).sum()))).indices

@@ -12,6 +12,8 @@ from graphadv_kernels.graph.coalesce import coalesce
 from graphadv_kernels.runtime.backends import widened
 from graphadv_kernels.runtime.noise import mix
 
+_CHUNK = 1 << 22  # edges whose temporaries are held at a time
+
 
 class Edges(NamedTuple):
     edge_index: Tensor
@@ -43,9 +45,9 @@ class Pairs:
         self.edges, self.nodes, (edge_index, given, _) = edges, nodes, edges
         weight = torch.ones_like(edge_index[0], dtype=torch.float32) if given is None else widened(given)
         (graph, summed, self.symmetric), _ = coalesce(Graph(edge_index, nodes), weight)
-        source, target = graph.edge_index()
+        source, target, summed = graph.outgoing.row_of_slot(), graph.outgoing.col, summed[graph.outgoing.eid]
         own = (source < target if self.symmetric else source != target) & (summed > 0)
-        self.keys = (source * nodes + target)[own].sort().values
+        self.keys, self.weights = source[own].long().mul_(nodes).add_(target[own]), summed[own]
         weight = weight[edge_index[0] != edge_index[1]]
         self.new_weight = new_weight or (float(weight.max()) if len(self.keys) else 1.0)
         self.limit = None if limit is None else torch.as_tensor(limit, device=source.device).expand(nodes)
@@ -53,8 +55,8 @@ class Pairs:
     @cached_property
     def of_edge(self) -> Tensor:
         """For each listed edge, the position of its pair in `keys`. A self-loop gets the one past the end."""
-        known, at = find(self.keys, self.keys_of(self.edges.edge_index))
-        return torch.where(known, at, len(self.keys)).int()
+        found = (find(self.keys, self.keys_of(ends)) for ends in self.edges.edge_index.split(_CHUNK, 1))
+        return torch.cat([torch.where(known, at, len(self.keys)).int() for known, at in found])
 
     @cached_property
     def degree(self) -> Tensor:
@@ -74,7 +76,7 @@ class Pairs:
         return limit - self.ends_of(made).flatten().bincount(minlength=self.nodes)
 
     def keys_of(self, ends: Tensor) -> Tensor:
-        source, target = (ends.amin(0), ends.amax(0)) if self.symmetric else ends
+        source, target = (ends[0].minimum(ends[1]), ends[0].maximum(ends[1])) if self.symmetric else ends
         return source * self.nodes + target
 
     def ends_of(self, keys: Tensor, both_ways: bool = False) -> Tensor:
@@ -83,6 +85,11 @@ class Pairs:
 
     def has(self, keys: Tensor) -> Tensor:
         return find(self.keys, keys)[0]
+
+    def weight_of(self, keys: Tensor) -> Tensor:
+        """The summed weight of each pair's edges, or 0."""
+        known, at = find(self.keys, keys)
+        return self.weights[at] * known if len(self.keys) else known.float()
 
     def flips_to(self, ends: Tensor) -> Tensor:
         """The keys in which the graph with these edges differs from this one."""
@@ -123,7 +130,9 @@ class Pairs:
 
 def find(ascending: Tensor, keys: Tensor) -> tuple[Tensor, Any]:
     """Whether each key is in the list, and if so its position."""
-    at = torch.searchsorted(ascending, keys.contiguous()).clamp(max=len(ascending) - 1)
+    flat, order = keys.flatten().sort()  # in order, searches follow each other through the cache
+    at = torch.empty_like(order).scatter_(0, order, torch.searchsorted(ascending, flat)).view(keys.shape)
+    at.clamp_(max=len(ascending) - 1)
     return (ascending[at] == keys if len(ascending) else torch.zeros_like(keys).bool()), at
 
 

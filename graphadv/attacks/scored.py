@@ -1,21 +1,26 @@
 """Which nodes or graphs `evaluate` scores. Unless told otherwise, they are those that the model's own run scored."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphadv.attacks.victim import Victim
 from graphadv.data.dataset import Dataset
 from graphadv.data.split import PARTS, drawn_split
+from graphadv.torch_private import frozen
 
 
-def scored_nodes(dataset: Dataset, part: str, record: dict[str, Any] | None) -> Tensor:
+def scored_nodes(
+    dataset: Dataset, part: str, record: dict[str, Any] | None, victim_of: Callable[[Tensor], Victim]
+) -> Tensor:
     """`record` is what the model knows of its training, or None if the caller has named the split."""
     split, own = dataset.split, record and record["split"]
     if record and own and record["fingerprints"] == dataset.fingerprints:
         split = own
-    elif record and not own and not split:  # a file from before results knew their split
-        split = drawn_split(dataset.has_label, record["seed"])
+    elif record and not own and not split:
+        split = _drawn_again(dataset, record, victim_of)
     if not split:
         raise ValueError(
             "data has no split, and the model does not know one for these labels, so training nodes might be "
@@ -29,6 +34,16 @@ def scored_nodes(dataset: Dataset, part: str, record: dict[str, Any] | None) -> 
             f"the model was trained on {seen} of the data's {part} nodes; to score them, pass them as nodes="
         )
     return ids
+
+
+def _drawn_again(dataset: Dataset, record: dict[str, Any], victim_of: Callable[[Tensor], Victim]) -> dict[str, Tensor]:
+    """The split of a file from before results knew theirs. It is the right one if it gives the stored test score."""
+    split = drawn_split(dataset.has_label, record["seed"])
+    if "test" in record and len(split["test"]):
+        with frozen((victim := victim_of(split["test"])).model):
+            if abs(victim.score(victim.edges) - record["test"]) > 1e-6:
+                raise ValueError("the model's file does not hold its split, and data has none; pass nodes= or split=")
+    return split
 
 
 def seen_in_training(dataset: Dataset, scored: Tensor, record: dict[str, Any]) -> dict[str, int] | None:

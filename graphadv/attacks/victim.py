@@ -34,8 +34,8 @@ class Victim:
     """
 
     def __init__(
-        self, model: Model, dataset: Dataset, scored: Tensor, options: dict[str, Any], new_weight: float | None,
-        node_limit: int | Tensor | None = None,
+        self, model: Model, dataset: Dataset, options: dict[str, Any], new_weight: float | None,
+        node_limit: int | Tensor | None, scored: Tensor,
     ) -> None:  # fmt: skip
         assert dataset.task is not None and dataset.y is not None
         device, y = next(model.parameters(), dataset.edge_index).device, dataset.y
@@ -56,7 +56,8 @@ class Victim:
         attr = graph.edge_attr if dataset.graph_level or not model.built_in else None
         self.unit = 1.0 if dataset.edge_weight is None else model.weight_unit  # attacks see the caller's weights
         weight = None if adjacency.weight is None else adjacency.weight * self.unit
-        self.edges = Edges(adjacency.graph.edge_index(), weight, attr)
+        edge_index: Any = adjacency.graph.edge_index() if model.undirected else rest[0]
+        self.edges = Edges(edge_index.long(), weight, attr)
         self.pairs = Pairs(self.edges, adjacency.graph.num_targets, new_weight, node_limit)
         if not model.built_in and self.batch is None and probes.has_own_graph(model, graph.x, *self.edges):
             raise ValueError(
@@ -76,7 +77,7 @@ class Victim:
         return self.y
 
     def output(self, edges: Edges, x: Tensor | None = None) -> Tensor:
-        """With these edges and, if given, other features. `edge_index` may be a `Graph`, which is not sorted again."""
+        """With these edges and, if given, other features."""
         model, clean = self.model, self.view.graph
         if not model.built_in:
             view = model.graph(clean.x if x is None else x, *edges, self.batch, as_given=True).view()
@@ -92,6 +93,10 @@ class Victim:
         else:
             view = replace(changed, x=model.read(x, graph, self.batch)).view()
         return widened(model.output(model.run(view)))
+
+    def sorted(self, edges: Edges, nodes: int) -> Edges:
+        """For several calls of `output`, which then sorts nothing."""
+        return edges._replace(edge_index=Graph(edges.edge_index, nodes, self.model.backend))  # type: ignore[arg-type]
 
     def logits(self, edges: Edges) -> Tensor:
         return self.task.logits(self.output(edges))
@@ -124,6 +129,18 @@ class Victim:
         return bool(len(self.pairs.keys)) and torch.equal(self.clean, self.alone)
 
     @cached_property
+    def cannot_grow(self) -> str | None:
+        """Why no nodes can be added, or None if they can."""
+        if self.batch is not None or self.x is None:
+            return "is for one graph whose nodes have features x"
+        if not self.model.built_in:
+            try:
+                self.output(self.edges, with_copies(self.x, self.scored[:1]))
+            except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+                return f"adds nodes, and model cannot be called with more ({error})"
+        return None
+
+    @cached_property
     def gradient_fault(self) -> str | None:
         """Why the gradient of the edges' weights does not show all that edges do, or None if it does."""
         model, edges, x = self.model, self.edges, self.view.graph.x
@@ -140,3 +157,13 @@ class Victim:
         if not probes.gradient_is_whole(model, x, *edges, self.batch):
             return "the gradient reaches the edges through only some layers of model"
         return None
+
+
+def with_copies(x: Any, nodes: Tensor) -> Tensor:
+    """The features, and after them those of `nodes` again."""
+    return torch.cat([x := listed(x), x.index_select(0, nodes)])
+
+
+def listed(x: Tensor) -> Tensor:
+    """In a layout whose rows can be selected."""
+    return x if x.layout == torch.strided else x.to_sparse_coo()

@@ -57,9 +57,7 @@ def run(options: Namespace) -> None:
 @torch.no_grad()
 def _outputs(model: BuiltIn, data: Any) -> Tensor:
     dataset = read_inputs(data)
-    if dataset.graph_level != model.config.graph_level:
-        kind = "many graphs" if model.config.graph_level else "the nodes of one graph"
-        raise ValueError(f"the model predicts for {kind}, which this data is not")
+    dataset.check_level(model.config.graph_level)
     if dataset.node_ptr is None:
         return model(dataset.x, dataset.edge_index, dataset.edge_weight, edge_attr=dataset.edge_attr)
     batches = (collate(dataset, ids) for ids in torch.arange(len(dataset.node_ptr) - 1).split(512))

@@ -53,6 +53,12 @@ class Dataset:
         assert self.task is not None and self.y is not None
         return self.task.labelled(self.y).cpu()
 
+    def check_level(self, graph_level: bool) -> None:
+        """Refuse a model that predicts for graphs if this is one graph, and the other way round."""
+        if graph_level != self.graph_level:
+            kind = "many graphs" if graph_level else "the nodes of one graph"
+            raise ValueError(f"the model predicts for {kind}, which this data is not")
+
     def labelled(self, part: str) -> Tensor:
         ids = self.split[part]
         return ids[:0] if self.task is None else ids[self.has_label[ids]]

@@ -19,6 +19,7 @@ from graphadv.data.dataset import Dataset
 from graphadv.data.edge_data import as_weights
 from graphadv.handover import Handover
 from graphadv.loaders.base import Loader, pick
+from graphadv.loaders.graphs import collate
 from graphadv.nn import probes
 from graphadv.nn.base import Model
 from graphadv.settings import Settings
@@ -80,15 +81,12 @@ class Wrapper(Model):
         return named and (dataset.graph_level or as_weights(dataset.edge_attr) is None or model.uses(dataset, 3))
 
     def uses(self, dataset: Dataset, at: int) -> bool:
-        """Whether the output depends on the weights (2) or the edge features (3), on the first few edges."""
+        """Whether the output depends on the weights (2) or the edge features (3), on the first few edges or graphs."""
         few = torch.arange(min(dataset.edge_index.shape[1], 4096))
-        inputs = [
-            dataset.x,
-            pick(dataset.edge_index.t(), few).t(),
-            pick(dataset.edge_weight, few),
-            pick(dataset.edge_attr, few),
-        ]
-        inputs = [None if t is None else t.to(next(self.parameters(), few).device) for t in inputs]
+        edges = pick(dataset.edge_index.t(), few).t(), pick(dataset.edge_weight, few), pick(dataset.edge_attr, few)
+        graphs = torch.arange(min(len(dataset.has_label), 64))
+        given = collate(dataset, graphs) if dataset.graph_level else (dataset.x, *edges)
+        inputs = [None if t is None else t.to(next(self.parameters(), few).device) for t in given]
         probes.check_output(self, self.graph(*inputs), None)
         return probes.depends_on(self, inputs, at)
 

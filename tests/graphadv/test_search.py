@@ -9,6 +9,9 @@ from torch_geometric.utils import erdos_renyi_graph
 
 import graphadv
 from graphadv.attacks.block import Block
+from graphadv.attacks.credit import Credit
+from graphadv.attacks.harm import Harm
+from graphadv.attacks.patch import Patch
 from tests.graphadv.test_attacks import DATA, GRAPHS, HALF, matrix
 from tests.helpers import changed, train
 
@@ -30,13 +33,50 @@ def loss(report, attack):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_flipping_by_weights_is_flipping_edges(model, name):
     def compare(victim, budget):
-        pairs, block = victim.pairs, Block(victim)
+        pairs, credit = victim.pairs, Credit(victim, Harm(victim))
+        block, patch = Block(victim, credit), Patch(victim, credit)
         keys = torch.cat([pairs.keys[::7], pairs.keys_of(torch.stack([torch.arange(40), torch.arange(40) + 50]))])
         block.hold(keys := keys.unique())
-        torch.testing.assert_close(block.output(keys[::2].clone()), victim.output(pairs.flipped(keys[::2])))
+        patch.settle(flips := keys[::2].clone())
+        for out in (block.output(flips), patch.out):
+            torch.testing.assert_close(out, victim.output(pairs.flipped(flips)))
         return HALF[:, :0]
 
     graphadv.evaluate(model, GRAPHS[name], [compare], [0.1])
+
+
+@pytest.mark.parametrize("name", ["undirected", "directed", "weighted"])
+@pytest.mark.parametrize("kind", ["gcn", "sage", "gin", "residual", "gpr"])
+def test_a_trial_on_a_plans_own_nodes_is_the_whole_pass(kind, name):
+    """Exactly so with one aggregation, and nearly with GPR's six, where the neighbours answer."""
+
+    def compare(victim, budget):
+        pairs, credit = victim.pairs, Credit(victim, Harm(victim))
+        patch = Patch(victim, credit)
+        patch.settle(pairs.keys[::9].clone())
+        ends = pairs.ends_of(pairs.keys[1::9])
+        lures = torch.stack([(ends[1] + 70) % 150, ends[1]])
+        plans = torch.stack([pairs.keys_of(ends), pairs.keys_of(lures), -torch.ones_like(ends[0])], 1)
+        kept = ~torch.isin(plans[:, 1], pairs.keys)
+        rows, plans = ends[1, kept][:12], plans[kept][:12]
+        stars = credit.stars(rows, plans)
+        whole = [victim.output(pairs.flipped(torch.cat([patch.flips, plan[:2]]))) for plan in plans]
+        whole = torch.stack([out[row] for out, row in zip(whole, rows, strict=True)])
+        own, before = patch.outputs(stars, *patch.weights(plans))[: len(rows)], patch.out[rows]
+        assert (own - whole).norm() < (0.25 if kind == "gpr" else 1e-4) * (whole - before).norm()
+        return HALF[:, :0]
+
+    model = train(GRAPHS[name], model=kind, hidden=7, layers=1, epochs=2, lam=0).model
+    graphadv.evaluate(model, GRAPHS[name], [compare], [0.1], nodes=torch.arange(150))
+
+
+@pytest.mark.parametrize("attack", ["search", "inject"])
+def test_the_last_rows_left_do_not_get_a_huge_budget_at_once(model, attack):
+    """Time and memory would go with the budget times the scored rows."""
+    node = (model(DATA.x, DATA.edge_index).argmax(1) == DATA.y).nonzero()[:1, 0]
+    report = graphadv.evaluate(model, DATA, [attack], [10], nodes=node, **QUICK)
+    assert report.score(attack) == 0
+    assert report.row(attack)["flips"] < 100
 
 
 def test_search_cuts_where_that_is_cheaper_and_needs_no_gradient():
