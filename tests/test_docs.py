@@ -34,7 +34,7 @@ def test_example_with_its_own_arguments(name, place, tmp_path, monkeypatch, caps
     assert float(adversarial[0]) > 0.6
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/evaluate.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/evaluate.md", "docs/guide.md"])
 def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}
