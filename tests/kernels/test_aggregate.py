@@ -274,3 +274,11 @@ def test_fp16_keeps_edge_gradients_that_fp16_could_not_hold(target):
         assert Adjacency(graph).hops(x, weight[:3], "row", True).dtype == torch.float32
         out = aggregate(graph, x.half(), weight.requires_grad_())
         assert torch.autograd.grad(out, weight, x.half())[0].unique().tolist() == [7 * 2.0**-28]
+
+
+def test_all_adds_a_loop_to_a_node_that_has_one_too(target):
+    graph = Graph(torch.tensor([[0, 0], [0, 1]], device=target.device), 2, target.backend)
+    x = torch.tensor([[1.0], [10.0]], device=target.device)
+    assert aggregate(graph, x, self_loops="all").tolist() == [[2.0], [11.0]]
+    with pytest.raises(ValueError, match="self_loops"):
+        aggregate(graph, x, self_loops="some")
