@@ -47,10 +47,7 @@ def test_a_run_killed_in_the_middle_of_a_write_resumes(tmp_path):
         import itertools, os, signal, sys, numpy
         import graphadv.storage.checkpoint
         from graphadv.data.synthetic import planted_graph
-        from graphadv.loaders.full import FullBatch
-from graphadv.settings import Settings
-from graphadv.train import prepare
-from tests.helpers import train
+        from tests.helpers import train
         graphadv.storage.checkpoint._WRITING_SHARE, write, count = 1.0, numpy.savez, itertools.count()
         def dying(file, **arrays):
             write(file, **arrays)
