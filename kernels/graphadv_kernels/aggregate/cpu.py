@@ -25,7 +25,7 @@ _CACHED = 1 << 22  # values that the last-level cache holds
 @kernel
 def _spmm(
     dtype: torch.dtype, width: int, simple: int, far: bool, has_eid: bool, has_weight: bool, has_scale: bool,
-    sums: bool, dots: bool, add_dots: bool,
+    sums: bool, dots: bool, add: str,
 ) -> Callable[..., None]:  # fmt: skip
     """`spmm` over `width` features from `offset` on. A task owns a range of rows.
 
@@ -35,12 +35,12 @@ def _spmm(
     """
     one, narrow = (np.float64 if dtype == torch.float64 else np.float32)(1), width <= _NARROW
     ahead, fetch, fetched = edges_ahead(width, dtype, far), prefetch if far else prefetch_near, simple or width
+    add_out, add_dots = add == "out", add == "edge_dot"
 
     def body(
         task: int, tasks: int, ptr: Int32s, col: Int32s, eid: Int32s, rows: int, head_count: int,
         row_length: int, x_length: int, first_feature: int, x: Stored, weight: Reals, row_scale: Reals,
         col_scale: Reals, loops: Reals, out: Stored, partner: Stored, edge_dot: Reals, loop_dot: Reals, flow: Reals,
-        add_out: bool,
     ) -> None:  # fmt: skip
         heads, stride, pitch, offset = (
             (1, width, simple, 0) if simple else (head_count, row_length, x_length, first_feature)
@@ -186,10 +186,9 @@ def spmm(
     inputs = eid is not None, weight is not None, col_scale is not None
     for offset in range(0, stride, _TILE):
         width = stride if simple else min(_TILE, stride - offset)
-        _spmm(x.dtype, width, simple, far, *inputs, out is not None, partner is not None, add == "edge_dot")(
+        _spmm(x.dtype, width, simple, far, *inputs, out is not None, partner is not None, add)(
             task_count((edges + 2 * rows) * heads * (width // 8 + 3)), ptr, col, eid, rows, heads, stride,
             pitch, offset, x, weight, row_scale, col_scale, loops, out, partner, edge_dot, loop_dot, flow,
-            add == "out",
         )  # fmt: skip
 
 
