@@ -1,4 +1,5 @@
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -265,6 +266,14 @@ def test_padding_rows_to_cache_lines_changes_nothing(width, monkeypatch):
         return out, *torch.autograd.grad(out.sin().sum(), leaves)
 
     torch.testing.assert_close(run("cpu"), run("reference"), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [7, 47])
+def test_padded_rows_of_bf16(width, monkeypatch):
+    monkeypatch.setattr(import_module("graphadv_kernels.aggregate.cpu"), "_CACHED", 0)
+    x = torch.randn(9, width).bfloat16()
+    assert bodies("aggregate", "cpu").row_pitch(x, 600) > width
+    check(SimpleNamespace(backend="cpu", device="cpu"), torch.randint(9, (2, 600)), 9, x, torch.rand(600), "sym", True)
 
 
 def test_fp16_keeps_edge_gradients_that_fp16_could_not_hold(target):
