@@ -84,8 +84,8 @@ class Wrapper(Model):
         """Whether the output depends on the weights (2) or the edge features (3), on the first few edges or graphs."""
         few = torch.arange(min(dataset.edge_index.shape[1], 4096))
         edges = pick(dataset.edge_index.t(), few).t(), pick(dataset.edge_weight, few), pick(dataset.edge_attr, few)
-        graphs = torch.arange(min(len(dataset.has_label), 64))
-        given = collate(dataset, graphs) if dataset.graph_level else (dataset.x, *edges)
+        ptr = dataset.node_ptr
+        given = (dataset.x, *edges) if ptr is None else collate(dataset, torch.arange(min(len(ptr) - 1, 64)))
         inputs = [None if t is None else t.to(next(self.parameters(), few).device) for t in given]
         probes.check_output(self, self.graph(*inputs), None)
         return probes.depends_on(self, inputs, at)
