@@ -32,6 +32,13 @@ def test_defaults_on_a_poisoned_graph_beat_a_plain_gcn():
     assert train(data, epochs=None).metrics["test"] > max(plain.metrics["test"] + 0.1, 0.75)
 
 
+def test_a_rare_class_withstands_poisoning_too():
+    data = datasets.prognn("cora")
+    data.y, data.edge_index = (data.y == 0).long(), datasets.attacked("cora", "meta", 0.25)
+    ours, undefended = (train(data, epochs=None, metric="ap", **off).metrics["test"] for off in ({}, {"own_loss": 0}))
+    assert ours > undefended + 0.03
+
+
 def test_defaults_where_the_classes_show_in_the_degrees():
     with pytest.warns(UserWarning, match="validates far better"):
         assert train(datasets.node_task("squirrel_filtered"), epochs=None).metrics["test"] > 0.413

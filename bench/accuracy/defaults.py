@@ -49,12 +49,14 @@ def edits(runs: Runs) -> list[Row]:
         columns = {"GCN": ("GCN", best[name, "GCN"]), "defaults": ("defaults", {})}
         if name != "pubmed":
             columns["eps=0.9"] = "defaults", {"eps": 0.9, "model": "gpr"}
+        if name == "cora":
+            columns["residual"] = "defaults", {"model": "residual"}
         parts = SEEDS if name == "pubmed" else 8
         found = {title: runs((edited, *each, name, s) for s in range(parts)) for title, each in columns.items()}
         for case in found["GCN"][0]:
             leads = [100 * (a[case] - b[case]) for a, b in zip(found["defaults"], found["GCN"], strict=True)]
             lead = f"{statistics.mean(leads):+.1f} ±{statistics.stdev(leads) / parts**0.5:.1f}"
-            means = {t: mean(found[t], case) if t in found else "" for t in ("GCN", "defaults", "eps=0.9")}
+            means = {t: mean(found[t], case) if t in found else "" for t in ("GCN", "defaults", "eps=0.9", "residual")}
             rows.append({"graph": name, "attack": case} | means | {"defaults over GCN": lead})
     return rows
 

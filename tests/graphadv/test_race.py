@@ -120,3 +120,14 @@ def test_regression_with_few_labels_does_not_run_away():
     y = pyg.SimpleConv("mean")(data.x[:, :3], data.edge_index)
     history = train(changed(data, y=y / y.std()), model="sage", epochs=200).history
     assert history[-1]["valid"] < 1.1 * history[49]["valid"]
+
+
+def test_the_votes_keep_their_own_loss_and_still_name_a_rare_class():
+    data = planted_graph(1500, features=64, classes=8, signal=0.15)
+    data.y = (data.y == 0).long()
+    result = train(data, model="gpr", epochs=20, hidden=8, weight_decay=0.05)
+    with torch.no_grad():
+        votes = result.model.encoded(result.model.graph(data.x, data.edge_index).view()).encoded.passed
+    assert result.settings["own_loss"] > 0
+    print((votes.argmax(1)[data.y == 1] == 1).float().mean())
+    assert (votes.argmax(1)[data.y == 1] == 1).float().mean() > 0.2
