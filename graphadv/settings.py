@@ -154,7 +154,7 @@ class Settings(AdversarySettings):
     detach: Any = setting(None, "take no gradient through the clean prediction", FLAG, NONE)
     hidden: Any = setting(None, "the model's width", _whole(1), NONE)
     layers: Any = setting(None, "its depth, and the hops of a sampled block", _whole(1), NONE)
-    dropout: Any = setting(None, "also on the input, if that is mostly zeros", BELOW_ONE, NONE)
+    dropout: Any = setting(None, "also on the input, if that has many columns, mostly zeros", BELOW_ONE, NONE)
     own_loss: Any = setting(None, "the part of the task's loss taken before the hops", BELOW_ONE, NONE, only=_VOTES)
     distil: Any = setting(None, "how much the MLP learns the clean prediction, in λ", NOT_NEGATIVE, NONE, only=_VOTES)
     size_prior: Any = setting(None, "add what degrees and the features' mass say of a class", FLAG, NONE, only=_VOTES)

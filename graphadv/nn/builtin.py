@@ -14,6 +14,7 @@ from graphadv.loaders.base import Loader
 from graphadv.nn.base import Model
 from graphadv.nn.features import Features, SparseFeatures, dropped, linear, one_hot
 from graphadv.nn.standardiser import Standardiser, seen_nodes, weight_unit
+from graphadv.presets import traits
 from graphadv.settings import Settings
 from graphadv_kernels import Graph
 from graphadv_kernels.runtime.backends import resolve_backend
@@ -52,6 +53,7 @@ class BuiltIn(Model):
     built_in = True
     config_type: ClassVar[Any] = Config
     rescales_edges: ClassVar[bool] = False  # then it has to see each edge, which rules out every pair
+    drops_dense: ClassVar[bool] = False  # whether many features get dropout even if they are not mostly zeros
 
     def __init__(self, config: Any, backend: str = "auto") -> None:
         from graphadv.nn.explain import EdgeMask  # PyG is slow to import
@@ -76,11 +78,13 @@ class BuiltIn(Model):
         attr = dataset.edge_attr if cls.reads_edge_attr(dataset, None) and dataset.edge_index.numel() else None
         bonds = _categories("edge_attr", attr)
         shared = {name: getattr(settings, name) for name in cls.config_type.__match_args__ if hasattr(settings, name)}
+        wide = "many features" in traits(dataset, settings) or "raw_units" in config  # older checkpoints dropped any
+        redundant = wide and (dataset.sparse or cls.drops_dense)
         found = {
             "features": x.shape[1] if x is not None else _DEGREE_CLASSES if graphs else dataset.nodes,
             "outputs": outputs if settings.supervised else settings.hidden,
             "probe": 0 if settings.supervised else outputs,
-            "input_dropout": not graphs and (dataset.sparse or not settings.supervised),
+            "input_dropout": not graphs and (redundant or not settings.supervised),
             "featureless": x is None,
             "graph_level": graphs,
             "categories": _categories("x", x) if graphs else None,

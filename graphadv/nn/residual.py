@@ -7,11 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphadv.batch import GraphBatch, View, first_rows
-from graphadv.data.dataset import Dataset
-from graphadv.nn.base import Model
 from graphadv.nn.builtin import BuiltIn, Config
 from graphadv.nn.features import Features, linear
-from graphadv.presets import BATCH_NORM, MANY_FEATURES, Formula, traits
+from graphadv.presets import BATCH_NORM, MANY_FEATURES, Formula
 from graphadv.settings import Settings
 from graphadv.training.footprint import Size
 from graphadv_kernels.batch_norm import batch_norm
@@ -22,6 +20,7 @@ class Residual(BuiltIn):
     """A linear layer, then `layers` times x + dropout(relu(W · [h, Â · h])) with h = norm(x), then a linear layer."""
 
     trims, layer_peak = True, 8
+    drops_dense = True  # or the skips learn the nodes by heart, and their neighbours have nothing left to teach
     presets: ClassVar = {
         "nodes": {"layers": 4, "dropout": 0.2, "eps": 0.3, "average": 0.9},
         "nodes, supervised": {
@@ -41,12 +40,6 @@ class Residual(BuiltIn):
         self.first, self.last = nn.Linear(self.widths[0], hidden), nn.Linear(hidden, self.widths[-1])
         self.layers: Any = nn.ModuleList(nn.Linear(2 * hidden, hidden) for _ in range(config.layers))
         self.norms: Any = nn.ModuleList(nn.BatchNorm1d(hidden) for _ in range(config.layers) if config.batch_norm)
-
-    @classmethod
-    def create(cls, dataset: Dataset, settings: Settings, config: dict[str, Any]) -> Model:
-        """The skips let it learn a node with many features by heart, and then its neighbours teach it nothing."""
-        wide = {"nodes", "many features"} <= traits(dataset, settings)
-        return super().create(dataset, settings, ({"input_dropout": True} if wide else {}) | config)
 
     @classmethod
     def activations(cls, size: Size, settings: Settings, passes: int) -> float:

@@ -21,7 +21,7 @@ def migrated(content: dict[str, Any], kind: str, version: int) -> dict[str, Any]
             config = {"vote_size": 1.0, "vote_dropout": 0.0, "adjusted": False} | config
         elif config is not None:
             config = {name: value for name, value in config.items() if name not in _GPR_ONLY}
-        content["config"] = config and config | {"weight_unit": 1.0, "raw_units": True}
+        content["config"] = None if config is None else config | {"weight_unit": 1.0, "raw_units": True}
         if {"vocabulary", "directed"} <= content.get("notes", {}).keys():
             content["notes"] = _table_notes(**content["notes"])
         if kind == "result":

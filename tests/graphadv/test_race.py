@@ -129,5 +129,10 @@ def test_the_votes_keep_their_own_loss_and_still_name_a_rare_class():
     with torch.no_grad():
         votes = result.model.encoded(result.model.graph(data.x, data.edge_index).view()).encoded.passed
     assert result.settings["own_loss"] > 0
-    print((votes.argmax(1)[data.y == 1] == 1).float().mean())
-    assert (votes.argmax(1)[data.y == 1] == 1).float().mean() > 0.2
+    assert (votes.argmax(1)[data.y == 1] == 1).float().mean() > 0.4
+
+
+@pytest.mark.parametrize(("columns", "dropped"), [(8, False), (300, True)])
+def test_sparse_features_get_dropout_only_if_there_are_many(columns, dropped):
+    data = changed(planted_graph(100), x=F.one_hot(torch.arange(100) % 8, columns).float())
+    assert train(data, model="sage", epochs=1).model.config.input_dropout == dropped
