@@ -9,6 +9,7 @@ from graphadv.batch import cached
 from graphadv.nn.features import SparseFeatures
 from graphadv_kernels import Adjacency, aggregate
 from graphadv_kernels.runtime.backends import widened
+from graphadv_kernels.runtime.dispatch import is_plain
 
 SIZES = 3
 _CHUNK = 1 << 20  # values that are copied at a time
@@ -24,7 +25,8 @@ def feature_mass(x: Any, scale: Tensor | None, clean: Adjacency) -> Tensor:
             values = widened(x.values).abs()
             columns = values.new_ones(x.shape[1]) if scale is None else scale.to(values)
             return aggregate(x.graph, columns[:, None], values)[:, 0]
-        parts = (part if scale is None else part * scale.to(x.device) for part in x.split(max(_CHUNK // x.shape[1], 1)))
+        chunks = [x] if is_plain(x) else x.split(max(_CHUNK // x.shape[1], 1))  # a trace would fix their number
+        parts = (part if scale is None else part * scale.to(x.device) for part in chunks)
         return widened(torch.cat([torch.linalg.vector_norm(part, 1, dim=1) for part in parts]))
 
     return cached(clean, "mass", x, compute)

@@ -103,7 +103,7 @@ class Call:
             reason = "no kernel computes its message"
         if reason and cache.warns and reason not in notes:
             notes[reason] = True
-            warnings.warn(f"{type(layer).__name__} runs as stock PyG: {reason}", NotAccelerated, stacklevel=5)
+            warnings.warn(f"{type(layer).__name__} runs as stock PyG: {reason}", NotAccelerated, stacklevel=7)
         return out
 
     def steered(self, scope: Scope) -> Any:

@@ -9,8 +9,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from graphadv.swap.call import Call
-from graphadv.swap.compiled import under_compiler
+from graphadv.swap.compiled import eagerly, under_compiler
 from graphadv.swap.graphs import GraphCache
 from graphadv.swap.views import View
 
@@ -49,7 +48,7 @@ def _layer_forward(layer: Any, kind: Any, forward: Callable[..., Any], args: Any
         return super(kind, layer).forward(*args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
         return under_compiler(layer, forward, args, kwargs)
-    return Call(layer, forward, args, kwargs).run()
+    return eagerly(layer, forward, args, kwargs)
 
 
 class _PassingWeights:

@@ -41,7 +41,7 @@ def under_compiler(layer: Any, forward: Callable[..., Any], args: Any, kwargs: d
     items = [item for value in (*args, *kwargs.values()) for item in _items(value)]
     tensors = [item for item in items if isinstance(item, Tensor)]
     if any(item.layout != torch.strided for item in tensors):
-        return _eagerly(layer, forward, args, kwargs)
+        return eagerly(layer, forward, args, kwargs)
     handovers = [item.graphadv_handover for item in tensors if hasattr(item, "graphadv_handover")]
     takes_weight = "edge_weight" in forward.__code__.co_varnames or bool(forward.__code__.co_flags & CO_VARKEYWORDS)
     if not takes_weight and kwargs.get("edge_weight") is None:
@@ -58,7 +58,7 @@ def under_compiler(layer: Any, forward: Callable[..., Any], args: Any, kwargs: d
         for handover in handovers:
             handover.reached.append(layer)
         return _traced(layer, _packed(args), {name: _packed(value) for name, value in kwargs.items()}, _settings(layer))
-    return _eagerly(layer, forward, args, kwargs) if special else uncached(layer, forward, args, kwargs)
+    return eagerly(layer, forward, args, kwargs) if special else uncached(layer, forward, args, kwargs)
 
 
 def _is_simple(handover: Handover, layer: Any, named: dict[str, Any]) -> bool:
@@ -104,7 +104,8 @@ def _unpacked(value: Any) -> Any:
 
 
 @torch.compiler.disable
-def _eagerly(layer: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def eagerly(layer: Any, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Even where the compiler gives a layer's frame up, it would still trace the functions that this calls."""
     return Call(layer, forward, args, kwargs).run()
 
 

@@ -36,6 +36,12 @@ def test_a_traced_model_runs_on_another_graph_without_the_library(tmp_path):
     assert dict(zip(RUNS, run_python(code, tmp_path, *RUNS).split(), strict=True)) == dict.fromkeys(RUNS, "True")
 
 
+def test_a_traced_model_runs_on_a_far_larger_graph():
+    model, x = train(DATA, epochs=2, hidden=7).model, torch.randn(200_000, 7)
+    traced = torch.jit.trace(model, (DATA.x, DATA.edge_index))
+    assert_close(traced(x, HALF), model(x, HALF), torch.float32)
+
+
 def test_a_model_of_graphs_is_traced():
     model = fit(GRAPHS, epochs=1).model
     one, other = (

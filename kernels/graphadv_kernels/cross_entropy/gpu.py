@@ -25,6 +25,8 @@ def softmax_kernel(
         normaliser = normaliser * tl.exp(peak - higher) + tl.sum(tl.exp(z - higher), 1, keep_dims=True)
         peak, done = higher, done + COLS
     matched, done = tl.zeros((ROWS, 1), REAL), 0
+    if floor is not None:
+        matched += tl.load(floor + row, row < rows, other=0)
     while done < width:
         col = done + tl.arange(0, COLS)[None, :]
         at, live = row * width + col, (row < rows) & (col < width)
@@ -37,8 +39,6 @@ def softmax_kernel(
             tl.store(slope + at, narrowed((found - wanted) / rows, slope), live)
         matched += tl.sum(wanted * z, 1, keep_dims=True)
         done += COLS
-    if floor is not None:
-        matched += tl.load(floor + row, row < rows, other=0)
     tl.store(each + row, tl.log(normaliser) - matched, row < rows)
 
 
