@@ -51,8 +51,8 @@ def evaluate(
 ) -> Robustness:
     """Score `nodes` on the clean graph, under each attack at each budget, and on each of `graphs`.
 
-    `attacks` are names from `graphadv.registry.ATTACKS`: by default, those of "random", "dice", "search" and
-    "inject" that suit the task. Your own attack is a function of a `Victim` and a number of flips, and returns
+    `attacks` are names from `graphadv.registry.ATTACKS`: by default, those of "random", "dice", "lure", "search"
+    and "inject" that suit the task. Your own attack is a function of a `Victim` and a number of flips, and returns
     the pairs to flip or a `Change`.
     A budget is a share of the graph's edges or, with `local_budget`, of the scored nodes' edges.
     "features" has `edits` instead: the numbers of entries of x that it changes for each scored node.
@@ -123,7 +123,7 @@ def evaluate(
 
 
 def _suitable(victim: Victim) -> list[str]:
-    return ["random", *["dice"] * victim.has_classes, "search", *["inject"] * (not victim.cannot_grow)]
+    return ["random", *["dice", "lure"] * victim.has_classes, "search", *["inject"] * (not victim.cannot_grow)]
 
 
 def _check(
