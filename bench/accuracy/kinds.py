@@ -26,7 +26,7 @@ _PLAIN = [{"weight_decay": decay, "dropout": rate} for decay, rate in ((0.0, 0.2
 PEERS = {"GCN": _PLAIN, "MLP": _PLAIN, "residual": [{"layers": 3, "dropout": 0.5}, {"layers": 6, "dropout": 0.2}]}
 _PATIENCE = 50  # epochs without a better validation score, after which a peer stops
 _OGB_GCN = {"layers": 3, "hidden": 256, "batch_norm": True, "dropout": 0.5, "weight_decay": 0.0, "undirected": True}
-_OGB_GCN["epochs"] = 100  # of the recipe's 500, which take half an hour
+_OGB_GCN["epochs"] = 100  # of the recipe's 500
 _PYG = {"gcn": pyg.GCN, "sage": pyg.GraphSAGE, "gat": pyg.GAT, "gin": pyg.GIN}
 
 
