@@ -57,7 +57,6 @@ PRESETS: dict[str, dict[str, Any]] = {
             lambda run: min(1 / max(run.labels, run.nodes / 20, 1), 5e-3),
         ),
     },
-    # Perturbed edges shrink a number. To match a detached target the model grows, the target with it, and so on.
     "nodes, regression": {"detach": False, "lam": 0.05},
     "nodes, no features": {"model": "gcn"},
     "nodes, unsupervised": {"model": "gcn"},
@@ -68,7 +67,8 @@ BATCH_NORM = {"batch norm": {"average": 0.0}}  # its running statistics are thos
 # With model="auto": the traits that call for a trial, what it changes, and the standard errors that it must lead by.
 RACE: list[tuple[str, dict[str, Any], float]] = [
     ("nodes, supervised, one-way edges", {"undirected": True}, 0),
-    ("nodes, supervised", {"model": "residual"}, 2),
+    ("nodes, classification", {"model": "residual"}, 2),  # so that poisoning cannot switch the votes' defence off
+    ("nodes, regression", {"model": "residual"}, 0),
 ]
 
 

@@ -82,7 +82,9 @@ class AdversarySettings:
         None, "the consistency loss; by default 'kl', and 'l2' for regression", _among("kl", "l2", "contrastive", None)
     )
     temperature: float = setting(0.5, "below 1 sharpens the target of the KL loss", POSITIVE)
-    detach: bool = setting(True, "take no gradient through the clean prediction", FLAG)
+    detach: Any = setting(
+        None, "take no gradient through the clean prediction; by default, unless regression", FLAG, NONE
+    )
     task: str | None = setting(None, "the kind of labels; by default read from them", _among(*TASKS, None))
     seed: int = setting(0, "fixes the run bit for bit on one machine", _whole(0))
     backend: str = setting("auto", "the kernels to use", _among("auto", "cpu", "triton", "reference"))
@@ -120,6 +122,11 @@ class AdversarySettings:
         return self.loss != "contrastive"
 
     @property
+    def attached(self) -> bool:
+        """Perturbed edges shrink a number. To match a detached target the model grows, and the target with it."""
+        return self.task == "regression" if self.detach is None else not self.detach
+
+    @property
     def inner_steps(self) -> int:
         return 0 if self.attack == "noise" else self.steps or (3 if self.attack == "flag" else 1)
 
@@ -151,7 +158,6 @@ class Settings(AdversarySettings):
     eps: Any = setting(None, "how far an edge's weight may move", NOT_NEGATIVE, PER_EDGE, NONE)
     lam: Any = setting(None, "λ, the weight of the consistency loss; 0 trains plainly", NOT_NEGATIVE, NONE)
     candidates: Any = setting(None, "absent pairs drawn for each edge", NOT_NEGATIVE, _among("all", None))
-    detach: Any = setting(None, "take no gradient through the clean prediction", FLAG, NONE)
     hidden: Any = setting(None, "the model's width", _whole(1), NONE)
     layers: Any = setting(None, "its depth, and the hops of a sampled block", _whole(1), NONE)
     dropout: Any = setting(None, "also on the input, if that has many columns, mostly zeros", BELOW_ONE, NONE)

@@ -29,7 +29,7 @@ class Consistency(Objective):
 
     def consistency(self, attack: Attack, view: View, out: Tensor | None = None) -> Tensor:
         """ℓ(F(G), F(G′)) in training mode. `out` is F(G), if the caller has it."""
-        (parts, distance), attached = attack, not self.settings.detach
+        (parts, distance), attached = attack, self.settings.attached
         with statistics_kept(self.model) as batch_norm:
             # Running statistics lag behind the batch's, and a target made with them would drift.
             if attached or batch_norm:

@@ -122,6 +122,18 @@ def test_regression_with_few_labels_does_not_run_away():
     assert history[-1]["valid"] < 1.1 * history[49]["valid"]
 
 
+def test_regression_in_ones_own_loop_does_not_run_away():
+    data, model = planted_graph(400, features=100), pyg.GraphSAGE(100, 64, 2, 3)
+    y = pyg.SimpleConv("mean")(data.x[:, :3], data.edge_index)
+    adversary, optimizer = graphadv.Adversary(model, task="regression"), torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(200):
+        optimizer.zero_grad()
+        errors = (model(data.x, data.edge_index) - y / y.std()).square()
+        (errors[data.train_mask].mean() + adversary(data.x, data.edge_index)).backward()
+        optimizer.step()
+    assert errors[data.val_mask].mean().sqrt() < 1.1  # a constant has 1
+
+
 def test_the_votes_keep_their_own_loss_and_still_name_a_rare_class():
     data = planted_graph(1500, features=64, classes=8, signal=0.15)
     data.y = (data.y == 0).long()
