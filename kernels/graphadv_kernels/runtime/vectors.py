@@ -283,16 +283,6 @@ def exp(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def magnitude(typing: Any, vector: Any) -> Any:
-    """|x|, element by element."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.fabs.{_suffix(args[0].type)}", args[0].type, [args[0]])
-
-    return vector(vector), emit
-
-
-@intrinsic
 def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
     """Element by element, `chosen if condition else other`. Scalars work too, without a branch."""
     kind = chosen if isinstance(chosen, Vector) else other
