@@ -16,7 +16,7 @@ from graphadv.settings import AdversarySettings, Settings
 from graphadv.tasks.base import Loss
 from graphadv.torch_private import frozen
 from graphadv_kernels import Adjacency, Graph
-from graphadv_kernels.runtime.dispatch import is_traced, needs_reference
+from graphadv_kernels.runtime.dispatch import is_plain
 from graphadv_kernels.runtime.memory import empty
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Model(nn.Module):
         if self.edge_mask is not None and self.edge_mask.explain:
             edge_weight = self.edge_mask(edge_weight, edge_index)
         given: list[Any] = [x, edge_index, edge_weight, edge_attr, batch]
-        traced = needs_reference(*given) or is_traced(*given)  # then there are no values to check
+        traced = is_plain(*given)  # then there are no values to check
         device = next(self.parameters(), edge_index).device
         given = [t if isinstance(t, Tensor) or t is None else tensor(t) for t in given]
         home = next((t.device for t in given if isinstance(t, Tensor)), device)

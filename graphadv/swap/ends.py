@@ -9,7 +9,7 @@ from torch import Tensor
 from graphadv.swap.base import Unserved
 from graphadv.swap.edge_lists import Edges
 from graphadv.swap.expressions import OnEdges
-from graphadv.swap.lazy import Lazy, real
+from graphadv.swap.lazy import is_dense, real
 from graphadv.swap.messages import Message
 from graphadv.swap.weighted import Weighted
 
@@ -41,7 +41,7 @@ class Ends(OnEdges):
         if name != "index_select" or len(args) != 3 or args[2] is not self or self.row is None:
             return None
         x, axis = args[0], args[1] % args[0].dim()
-        if not (self.scope.kernels and x.is_floating_point()) or isinstance(x, Lazy) or x.layout != torch.strided:
+        if not (self.scope.kernels and x.is_floating_point() and is_dense(x)):
             return None
         gathered = Message(self.edges, "gather", (*x.shape[:axis], -1, *x.shape[axis + 1 :]), x.dtype)
         gathered.side, gathered.nodes = self.row, x

@@ -84,6 +84,11 @@ class Lazy(Tensor):
         return self.release().__reduce_ex__(protocol)
 
 
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor that is neither a stand-in nor sparse."""
+    return isinstance(value, Tensor) and not isinstance(value, Lazy) and value.layout == torch.strided
+
+
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """`function` on each item of nested tuples, lists and dicts. One in which nothing changes stays itself."""
     if type(value) in (tuple, list):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphadv.swap.edge_lists import Edges
 from graphadv.swap.expressions import Expression
-from graphadv.swap.lazy import Lazy
+from graphadv.swap.lazy import Lazy, is_dense
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _ACTIVATIONS = {"relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "elu", "neg"}
@@ -49,7 +49,7 @@ class Message(Expression):
         if name == "linear" and len(self.dims) > 1 and not kwargs:
             return self._linear(*args[1:]) if args[1].shape[1:] == self.dims[-1:] else None
         if name in ("matmul", "mm") and len(self.dims) > 1 and not kwargs:
-            fits = _is_plain(args[1]) and args[1].shape[:-1] == self.dims[-1:]
+            fits = is_dense(args[1]) and args[1].shape[:-1] == self.dims[-1:]
             return self._linear(args[1].t()) if fits else None
         if name == "__getitem__" and _is_new_axis(args[1]):
             return self._reshaped("unsqueeze", None, [-1 if args[1][0] is ... else 1])
@@ -66,7 +66,7 @@ class Message(Expression):
             return None
         rows = self.edges.count, *self.dims[1:-1]
         for part in parts:
-            known = part.edges is self.edges and part.axis == 0 if isinstance(part, Message) else _is_plain(part)
+            known = part.edges is self.edges and part.axis == 0 if isinstance(part, Message) else is_dense(part)
             if not known or part.dtype != self.dtype or part.shape[:-1] != rows:
                 return None
         parts = [part if isinstance(part, Message) else Message.of(self.edges, part) for part in parts]
@@ -120,7 +120,7 @@ class Message(Expression):
             return Message(self.edges, name, self.dims, self.dtype, func, *args)
         back = self.axis - len(self.dims)  # where the edges are, counted from the end
         if not isinstance(other, Message):
-            if not _is_plain(other):
+            if not is_dense(other):
                 return None
             if other.dim() >= -back and other.shape[back] != 1:
                 if other.shape[back] != self.edges.count:
@@ -138,10 +138,6 @@ class Message(Expression):
         dims = tuple(two if one == 1 else one for one, two in pairs)
         dtype = torch.promote_types(self.dtype, other.dtype) if shapes[1] else self.dtype
         return Message(self.edges, name, dims, dtype, func, *((self, other) if args[0] is self else (other, self)))
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, Tensor) and not isinstance(value, Lazy) and value.layout == torch.strided
 
 
 def _is_new_axis(key: Any) -> bool:

@@ -18,7 +18,7 @@ from torch import Tensor
 from graphadv.memo import Memo
 from graphadv.swap.ends import Ends
 from graphadv.swap.helpers import gcn_norm
-from graphadv.swap.lazy import Lazy
+from graphadv.swap.lazy import Lazy, is_dense
 from graphadv.swap.linear import added, hop_and_project, is_plain, project
 from graphadv.swap.messages import Message
 from graphadv.swap.route import Route
@@ -37,7 +37,7 @@ def shortcut(layer: Any, forward: Callable[..., Any], named: dict[str, Any]) -> 
     sent, root = x if type(x) is tuple and function in _BIPARTITE else (x, x)
     if type(aggregation) not in (pyg.SumAggregation, pyg.MeanAggregation) or has_hooks(aggregation):
         return None
-    if not _is_dense(sent) or not (root is None or _is_dense(root)) or layer.node_dim not in (0, -2):
+    if not _is_float_matrix(sent) or not (root is None or _is_float_matrix(root)) or layer.node_dim not in (0, -2):
         return None
     edges, into = ends.edges, int(layer.flow == "source_to_target")
     size = sent.shape[0], None if root is None else root.shape[0]
@@ -50,14 +50,8 @@ def shortcut(layer: Any, forward: Callable[..., Any], named: dict[str, Any]) -> 
     return function(layer, Route(edges, into, targets, type(aggregation) is pyg.MeanAggregation), sent, root, named)
 
 
-def _is_dense(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor)
-        and not isinstance(x, Lazy)
-        and x.dim() == 2
-        and x.layout == torch.strided
-        and x.is_floating_point()
-    )
+def _is_float_matrix(x: Any) -> bool:
+    return is_dense(x) and x.dim() == 2 and x.is_floating_point()
 
 
 def _hop(route: Route, sources: int, weight: Tensor | None) -> Hop:
@@ -145,7 +139,7 @@ def _gin(layer: Any, route: Route, x: Tensor, root: Tensor | None, named: dict[s
     edges = route.edges
     if isinstance(layer, pyg.GINEConv):
         attr: Any = named.get("edge_attr")
-        if not _is_dense(attr) or (layer.lin is None and attr.shape[1] != x.shape[1]):
+        if not _is_float_matrix(attr) or (layer.lin is None and attr.shape[1] != x.shape[1]):
             return None
         sent, basis, lin = x, None, layer.lin
         if lin is not None and is_plain(lin) and lin.weight.nbytes <= _FIRST_CACHE:  # then the kernel takes the product
