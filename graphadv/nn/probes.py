@@ -101,14 +101,17 @@ def gradient_is_whole(
 def has_own_graph(model: Model, x: Tensor, edges: Tensor, weight: Tensor | None, attr: Tensor | None) -> bool:
     """Whether the module holds a graph, or something made from one, instead of reading the edges that it is given.
 
-    Given self-loops alone, swapping the features among half of the nodes must not change the other half. And a
-    module that ignores the edges must be a function of each node's own features.
+    One that follows a renumbering of the nodes holds none, however it mixes them. One that does not may just have
+    parameters for each node. Then, given self-loops alone, swapping the features among half of the nodes must not
+    change the other half. And a module that ignores the edges must be a function of each node's own features.
     """
     clean, ids = output(model, x, edges, weight, attr), torch.arange(len(x), device=x.device)
-    loops = ids.expand(2, -1).contiguous(), torch.ones_like(ids, dtype=model.dtype), None
-    loops = loops if attr is None or not len(attr) else (*loops[:2], attr[0 * ids])  # type: ignore[assignment]
     half = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[: len(x) // 2].to(x.device)
     order = ids.index_copy(0, half, half.roll(1))
+    if _close(output(model, x[order], order.argsort()[edges], weight, attr), clean[order]):
+        return False
+    loops = ids.expand(2, -1).contiguous(), torch.ones_like(ids, dtype=model.dtype), None
+    loops = loops if attr is None or not len(attr) else (*loops[:2], attr[0 * ids])  # type: ignore[assignment]
     alone, swapped = output(model, x, *loops), output(model, x[order], *loops)
     if not _close(swapped[order == ids], alone[order == ids]):
         return True

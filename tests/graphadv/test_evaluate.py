@@ -98,6 +98,18 @@ class Precomputes(Net):
         return self.second.lin(x + self.kept)
 
 
+class AttendsToAllNodes(Net):
+    def forward(self, x, edge_index):
+        return super().forward(x + (x @ x.t() / 8).fill_diagonal_(0).softmax(1) @ x, edge_index)
+
+
+def test_a_model_that_mixes_all_nodes_is_attacked():
+    module = AttendsToAllNodes().eval()
+    data = changed(DATA, y=module(DATA.x, DATA.edge_index).argmax(1))
+    report = graphadv.evaluate(module, data, ["search"], [0.1])
+    assert report.score("search") < report.score() == 1
+
+
 @pytest.mark.parametrize("kind", [Stores, StoresForOneLayer, Precomputes])
 def test_a_model_that_holds_its_graph_is_refused(kind):
     with pytest.raises(ValueError, match="holds a graph of its own"):
