@@ -1,25 +1,28 @@
 """Prints the tables of docs/results.md. Finished runs are kept, so the command can be resumed."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from bench.accuracy import defaults, kinds, methods, mini_batches, precision, robustness
 from bench.accuracy.runs import Runs
-from bench.speed.measure import markdown
+from bench.speed.measure import Row, markdown
 
-TABLES = {
+TABLES: dict[str, Callable[[Runs], list[Row]]] = {
     "kinds": kinds.kinds,
+    "large-kinds": partial(kinds.kinds, names=kinds.LARGE),
     "arxiv": kinds.arxiv,
     "named-models": kinds.named_models,
     "rare-classes": defaults.rare_classes,
     "edits": defaults.edits,
-    "paper-rows": defaults.paper_rows,
     "cora": robustness.cora_table,
     "pubmed": robustness.pubmed_table,
     "poisoning": robustness.poisoning,
     "prbcd": robustness.prbcd,
     "leads": robustness.leads,
-    "other-graphs": robustness.other_graphs,
+    "arxiv-attacks": robustness.arxiv,
+    "own-models": robustness.own_models,
     "node-methods": methods.on_nodes,
     "graph-methods": methods.on_graphs,
     "variants": methods.variants,

@@ -75,6 +75,8 @@ class JaccardGCN(TwoLayerGCN):
 
 def leading_vectors(edge_index: Tensor, nodes: int, rank: int) -> Tensor:
     """With these as Q, the best rank-k approximation of a symmetric A is (A Q) Qᵀ."""
+    if not edge_index.numel():
+        return torch.zeros(nodes, rank)
     matrix = sp.csr_array((np.ones(edge_index.shape[1]), edge_index.numpy()), shape=(nodes, nodes))
     start = np.random.default_rng(0).random(nodes)
     return torch.tensor(sp.linalg.eigsh(matrix, rank, v0=start, tol=1e-6)[1], dtype=torch.float32)
@@ -84,7 +86,7 @@ class SvdGCN(TwoLayerGCN):
     """Entezari et al. (2020): a GCN on the adjacency's low-rank part, which stays factored.
 
     Under a gradient attack, the vectors follow the relaxed graph through two differentiable steps
-    of subspace iteration from those of the last whole graph.
+    of subspace iteration from those of the first such graph, which is the clean one.
     """
 
     def __init__(self, *sizes: Any, rank: int) -> None:
@@ -92,10 +94,11 @@ class SvdGCN(TwoLayerGCN):
         self.rank = rank
 
     def hop(self, x: Tensor, adjacency: Adjacency, edge_index: Tensor) -> Any:
+        vectors = partial(leading_vectors, edge_index, len(x), self.rank)
         if adjacency.weight is None:
-            right = self.once("vectors", lambda: leading_vectors(edge_index, len(x), self.rank), edge_index)
+            right = self.once("vectors", vectors, edge_index)
         else:
-            right = self.kept["vectors"][1]
+            right = self.once("start", vectors)
             for _ in range(2):
                 right = adjacency.aggregate(right)
                 factor = torch.linalg.cholesky(right.t() @ right + 1e-6 * torch.eye(self.rank))

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch_geometric.nn as pyg
 
 import graphadv
 from bench import datasets
@@ -12,13 +13,14 @@ from bench.accuracy import baselines
 from bench.accuracy.runs import Runs
 from graphadv.settings import Settings
 from graphadv.train import prepare
-from graphadv.training.devices import own_random_state
+from graphadv.training.devices import choose_device, own_random_state
 
 Options = dict[str, Any]
 _PLAIN_GRID = [{"weight_decay": decay, "dropout": rate} for decay in (5e-5, 5e-4, 5e-3) for rate in (0.5, 0.8)]
-_LARGE_GRID = [{"weight_decay": decay, "dropout": rate} for decay, rate in ((0.0, 0.2), (5e-5, 0.5), (5e-4, 0.5))]
 _RESIDUAL = {"model": "residual", "lam": 0, "standardise": True}  # a residual GraphSAGE, trained plainly
 _DEFENCES = {"GCN-Jaccard": baselines.JaccardGCN, "GCN-SVD": baselines.SvdGCN, "GNNGuard": baselines.GNNGuard}
+_PYG = {"gcn": pyg.GCN, "sage": pyg.GraphSAGE, "gat": pyg.GAT, "gin": pyg.GIN}
+OGB_GCN = {"layers": 3, "hidden": 256, "batch_norm": True, "weight_decay": 0.0, "undirected": True, "epochs": 500}
 
 # name: (fixed settings, choices to tune). Those built on a GCN start from the tuned GCN's settings.
 CONTENDERS: dict[str, tuple[Options, list[Options]]] = {
@@ -43,6 +45,13 @@ def graph(name: str) -> Any:
     return datasets.prognn("pubmed", nettack=True) if name == "pubmed-nettack" else datasets.node_task(name)
 
 
+def stock_model(kind: str, data: Any, seed: int) -> Any:
+    """PyG's model with the width, depth, heads and dropout of the built-in one."""
+    torch.manual_seed(seed)
+    heads = {"heads": 4} if kind == "gat" else {}
+    return _PYG[kind](data.num_features, 64, 2, int(data.y.max()) + 1, 0.5, **heads)
+
+
 def trained(method: str, options: Options, data: Any, seed: int, **protocol: Any) -> Any:
     settings = (
         (_RESIDUAL if method == "residual" else CONTENDERS[method][0])
@@ -52,12 +61,13 @@ def trained(method: str, options: Options, data: Any, seed: int, **protocol: Any
     )
     if method not in ("defaults", "noise control"):  # as they are published
         settings = {"standardise": False, "calibrate": False} | settings
-    with own_random_state(torch.device("cpu"), seed):
+    device = choose_device("cpu" if method in _DEFENCES else None)
+    with own_random_state(device, seed):
         if method in _DEFENCES:
             own = {name: settings.pop(name) for name in ("threshold", "rank") if name in settings}
             sizes = data.num_features, int(data.y.max()) + 1, settings["dropout"]
             settings["model"] = _DEFENCES[method](*sizes, **own)
-        run = prepare(data, settings.pop("split", None), Settings.of(settings | {"device": "cpu"}))
+        run = prepare(data, settings.pop("split", None), Settings.of(settings | {"device": device}))
         if method == "GraphDefense":
             run.objective = baselines.GraphDefense(run.model, run.average.model, run.settings)
         return run.train()
@@ -75,13 +85,13 @@ def validate(method: str, options: Options, name: str) -> dict[str, float]:
     return {"valid": statistics.mean(row["accuracy"] for row in report.rows)}
 
 
-def tuned(runs: Runs, names: list[str], methods: list[str], large: bool = False) -> dict[tuple[str, str], Options]:
+def tuned(runs: Runs, names: list[str], methods: list[str]) -> dict[tuple[str, str], Options]:
     """The best options of each method on each graph."""
     best: dict[tuple[str, str], Options] = {}
     for stage in ({"GCN", "MLP"}, set(methods) - {"GCN", "MLP"}):
         choices = {}
         for name, method in ((name, method) for name in names for method in sorted(stage)):
-            grid = _LARGE_GRID if large and method in ("GCN", "MLP") else CONTENDERS[method][1]
+            grid = CONTENDERS[method][1]
             start = best.get((name, "GCN"), {}) if len(grid) > 1 else {}
             choices[name, method] = [(validate, method, start | options, name) for options in grid]
         runs(job for jobs in choices.values() if len(jobs) > 1 for job in jobs)

@@ -1,13 +1,11 @@
-"""The default call: on rare classes, under edits of features and edges, and in the paper's rows."""
-
-import statistics
+"""The default call: on rare classes, and under edits of features and edges."""
 
 import torch
 
 import graphadv
 from bench.accuracy.contenders import Options, graph, trained, tuned
-from bench.accuracy.robustness import CITATIONS, PRINTED, ROWS, attacked, evasion, hidden_part, poisoned
-from bench.accuracy.runs import Runs, mean, spread
+from bench.accuracy.robustness import CITATIONS, attacked, hidden_part
+from bench.accuracy.runs import Runs, mean, paired_lead
 from bench.speed.measure import Row
 
 SEEDS = 3
@@ -39,8 +37,8 @@ def edited(method: str, options: Options, name: str, seed: int) -> dict[str, flo
     data, split = graph(name), hidden_part(name, seed)
     model = trained(method, options, data, seed, split=split, inductive=True).model
     protocol: Options = {"split": split, "local_budget": True, "progress": False}
-    report = graphadv.evaluate(model, data, ["features", "lure"], [0.25], edits=[5], **protocol)
-    return dict(zip(("none", "5 features", "lure 25%"), (row["accuracy"] for row in report.rows), strict=True))
+    report = graphadv.evaluate(model, data, ["features", "search"], [0.25], edits=[5], **protocol)
+    return dict(zip(("none", "5 features", "search 25%"), (row["accuracy"] for row in report.rows), strict=True))
 
 
 def edits(runs: Runs) -> list[Row]:
@@ -54,24 +52,7 @@ def edits(runs: Runs) -> list[Row]:
         parts = SEEDS if name == "pubmed" else 8
         found = {title: runs((edited, *each, name, s) for s in range(parts)) for title, each in columns.items()}
         for case in found["GCN"][0]:
-            leads = [100 * (a[case] - b[case]) for a, b in zip(found["defaults"], found["GCN"], strict=True)]
-            lead = f"{statistics.mean(leads):+.1f} ±{statistics.stdev(leads) / parts**0.5:.1f}"
+            lead = paired_lead(found["defaults"], found["GCN"], case)
             means = {t: mean(found[t], case) if t in found else "" for t in ("GCN", "defaults", "eps=0.9", "residual")}
             rows.append({"graph": name, "attack": case} | means | {"defaults over GCN": lead})
-    return rows
-
-
-def paper_rows(runs: Runs) -> list[Row]:
-    rows = []
-    for name, printed in PRINTED.items():
-        splits = [name, "pubmed-nettack"][: 1 + (name == "pubmed")]
-        found = runs.grid(lambda split, m, seed: (evasion, m, {}, split, seed), splits, ["defaults"], SEEDS)
-        ours = {case: mean(found[splits[-case.startswith("nettack")], "defaults"], case) for case in ROWS}
-        leads = [100 * float(a) - int(b) / 10 for a, b in zip(ours.values(), printed["Ours"].split(), strict=True)]
-        misled = runs((poisoned, "defaults", {}, name, 0.25, seed) for seed in range(SEEDS))
-        rows.append(
-            {"graph": name, "clean": ours["clean"], "meta 0.25": ours["meta 0.25"]}
-            | {"rows above the paper": f"{sum(lead > 0 for lead in leads)} of {len(ROWS)}"}
-            | {"least lead": f"{min(leads):+.1f}", "trained on meta 0.25": spread(misled, "test")}
-        )
     return rows

@@ -1,33 +1,28 @@
 """Clean scores on each kind of graph: the default call against tuned peers, and the named models against PyG's."""
 
 from collections.abc import Callable
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor
 
-from bench.accuracy.contenders import Options, graph, trained
-from bench.accuracy.runs import Runs, mean, spread
+from bench.accuracy.contenders import OGB_GCN, Options, graph, stock_model, trained
+from bench.accuracy.robustness import clean
+from bench.accuracy.runs import Job, Runs, mean, spread
 from bench.speed.measure import Row
 from graphadv.tasks.metrics import LOWER_IS_BETTER
 
 SEEDS = 3
-_SMALL = ["Cora", "CiteSeer", "PubMed", "polblogs", "squirrel_filtered 10%", "minesweeper 10%"]
-_SMALL += ["Cora 60%", "CiteSeer 60%", "polblogs 60%", "squirrel_filtered", "minesweeper"]
-_SMALL += ["Cora multi-label", "Cora 60% multi-label", "Cora 10% regression", "Cora 60% regression"]
-_LARGE = ["amazon_computers", "coauthor_physics", "github", "tolokers 10%"]
-_LARGE += ["PubMed 60%", "amazon_computers 60%", "coauthor_physics 60%", "github 60%", "tolokers"]
-KINDS = dict.fromkeys(_SMALL, SEEDS) | dict.fromkeys(_LARGE, 1)
-NAMED = {"Cora": SEEDS, "minesweeper": SEEDS, "amazon_computers 60%": 1}
+KINDS = ["Cora", "CiteSeer", "PubMed", "polblogs", "squirrel_filtered 10%", "minesweeper 10%"]
+KINDS += ["Cora 60%", "CiteSeer 60%", "polblogs 60%", "squirrel_filtered", "minesweeper"]
+KINDS += ["Cora multi-label", "Cora 60% multi-label", "Cora 10% regression", "Cora 60% regression"]
+LARGE = ["amazon_computers", "coauthor_physics", "github", "tolokers 10%"]
+LARGE += ["PubMed 60%", "amazon_computers 60%", "coauthor_physics 60%", "github 60%", "tolokers"]
 
 _PLAIN = [{"weight_decay": decay, "dropout": rate} for decay, rate in ((0.0, 0.2), (5e-4, 0.5), (5e-3, 0.8))]
 PEERS = {"GCN": _PLAIN, "MLP": _PLAIN, "residual": [{"layers": 3, "dropout": 0.5}, {"layers": 6, "dropout": 0.2}]}
 _PATIENCE = 50  # epochs without a better validation score, after which a peer stops
-_OGB_GCN = {"layers": 3, "hidden": 256, "batch_norm": True, "dropout": 0.5, "weight_decay": 0.0, "undirected": True}
-_OGB_GCN["epochs"] = 100  # of the recipe's 500
-_PYG = {"gcn": pyg.GCN, "sage": pyg.GraphSAGE, "gat": pyg.GAT, "gin": pyg.GIN}
 
 
 def calibration_error(logits: Tensor, y: Tensor, bins: int = 15) -> float:
@@ -65,10 +60,6 @@ def peer(method: str, options: Options, name: str, seed: int) -> dict[str, float
     return metrics | {"merit": sign * metrics["valid"]}
 
 
-def _score(found: list[dict[str, float]]) -> str:
-    return (spread if len(found) > 1 else mean)(found, "test")
-
-
 def _lead(ours: list[dict[str, Any]], peers: list[list[dict[str, float]]]) -> str:
     """In points, over the best of the peers."""
     sign = -1 if ours[0].get("metric") in LOWER_IS_BETTER else 1
@@ -78,47 +69,46 @@ def _lead(ours: list[dict[str, Any]], peers: list[list[dict[str, float]]]) -> st
 
 def _row(name: str, ours: list[dict[str, Any]], peers: dict[str, list[dict[str, float]]]) -> Row:
     return (
-        {"graph": name, "seeds": len(ours), "metric": ours[0]["metric"]}
-        | {method: _score(found) for method, found in peers.items()}
-        | {"defaults": _score(ours), "lead": _lead(ours, list(peers.values()))}
+        {"graph": name, "metric": ours[0]["metric"]}
+        | {method: spread(found, "test") for method, found in peers.items()}
+        | {"defaults": spread(ours, "test"), "lead": _lead(ours, list(peers.values()))}
         | {"chosen": " or ".join(sorted({run["model"] for run in ours}))}
         | {"calibration error": mean(ours, "error") if "error" in ours[0] else ""}
     )
 
 
-def tuned_peer(runs: Runs, method: str, name: str) -> list[dict[str, float]]:
-    """Each seed's results, with the options that validate best on the first."""
-    merits = [found["merit"] for found in runs((peer, method, options, name, 0) for options in PEERS[method])]
-    return runs((peer, method, PEERS[method][merits.index(max(merits))], name, seed) for seed in range(KINDS[name]))
-
-
-def kinds(runs: Runs) -> list[Row]:
-    return [
-        _row(name, runs((default_call, name, s) for s in range(seeds)), {m: tuned_peer(runs, m, name) for m in PEERS})
-        for name, seeds in KINDS.items()
-    ]
+def kinds(runs: Runs, names: list[str] = KINDS) -> list[Row]:
+    """Each peer takes the options that validate best on the first seed."""
+    trials = {(name, m): [(peer, m, options, name, 0) for options in PEERS[m]] for name in names for m in PEERS}
+    runs(chain(*trials.values()))
+    best = {cell: max(jobs, key=lambda job: runs([job])[0]["merit"])[:-1] for cell, jobs in trials.items()}
+    peers = runs.grid(lambda name, m, seed: (*best[name, m], seed), names, PEERS, SEEDS)
+    ours = runs.grid(lambda name, _, seed: (default_call, name, seed), names, ["defaults"], SEEDS)
+    return [_row(name, ours[name, "defaults"], {m: peers[name, m] for m in PEERS}) for name in names]
 
 
 def arxiv(runs: Runs) -> list[Row]:
+    """The peer runs all of its recipe's epochs."""
     name = "arxiv-directed"
-    return [_row(name, runs([(default_call, name, 0)]), {"OGB's GCN": runs([(peer, "GCN", _OGB_GCN, name, 0)])})]
+    jobs: dict[str, Job] = {"defaults": (default_call, name), "OGB's GCN": (clean, "GCN", OGB_GCN, name)}
+    found = runs.grid(lambda _, side, seed: (*jobs[side], seed), [name], jobs, SEEDS)
+    return [_row(name, found[name, "defaults"], {"OGB's GCN": found[name, "OGB's GCN"]})]
 
 
 def named_model(model: str, stock: bool, name: str, seed: int) -> dict[str, float]:
-    """PyG's model has the same width, depth, heads, dropout and weight decay, and is trained plainly."""
+    """PyG's model is trained plainly, with the same weight decay."""
     data = graph(name)
-    options: Options = {"model": model}
-    if stock:
-        torch.manual_seed(seed)
-        heads = {"heads": 4} if model == "gat" else {}
-        options = {"model": _PYG[model](data.num_features, 64, 2, int(data.y.max()) + 1, 0.5, **heads), "lam": 0}
+    options = {"model": stock_model(model, data, seed), "lam": 0} if stock else {"model": model}
     return trained("defaults", options, data, seed).metrics
 
 
 def named_models(runs: Runs) -> list[Row]:
-    rows = []
-    for (name, seeds), model in product(NAMED.items(), _PYG):
-        ours, stock = (runs((named_model, model, each, name, s) for s in range(seeds)) for each in (False, True))
-        scores = {"PyG's": _score(stock), "ours": _score(ours), "lead": _lead(ours, [stock])}
-        rows.append({"graph": name, "seeds": seeds, "model": model} | scores)
-    return rows
+    cases = list(product(("Cora", "minesweeper", "amazon_computers 60%"), ("gcn", "sage", "gat", "gin")))
+    found = runs.grid(
+        lambda case, stock, seed: (named_model, case[1], stock, case[0], seed), cases, (False, True), SEEDS
+    )
+    return [
+        {"graph": case[0], "model": case[1], "PyG's": spread(found[case, True], "test")}
+        | {"ours": spread(found[case, False], "test"), "lead": _lead(found[case, False], [found[case, True]])}
+        for case in cases
+    ]

@@ -1,7 +1,8 @@
-"""The paper's two tables, poisoning, an adaptive attack, and clean accuracy on other graphs."""
+"""The paper's two tables, poisoning, and attacks on the model itself."""
 
 import statistics
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,15 @@ import torch
 
 import graphadv
 from bench import datasets
-from bench.accuracy.contenders import CONTENDERS, Options, graph, trained, tuned
-from bench.accuracy.runs import Job, Runs, mean, spread
+from bench.accuracy.contenders import CONTENDERS, OGB_GCN, Options, graph, stock_model, trained, tuned
+from bench.accuracy.runs import Job, Runs, mean, paired_lead, spread
 from bench.speed.measure import Row
 
 METHODS = list(CONTENDERS)
 CITATIONS = ["cora", "citeseer", "pubmed"]
-SMALL = ["squirrel_filtered", "polblogs", "Cora", "CiteSeer", "PubMed"]
-LARGE = ["amazon_computers", "coauthor_physics", "github", "tolokers"]
-ATTACKED = ("none", "PRBCD 10%", "PRBCD 25%", "GRBCD 25%", "lure 25%")
+ATTACKED = ("none", "PRBCD 10%", "PRBCD 25%", "GRBCD 25%", "lure 25%", "search 25%")
 FOLDS = 8  # of the test set, which is eight tenths of the nodes
-RIVALS = ("GCN", "noise control", "MLP")  # their distance from the defaults is measured with more seeds
+RIVALS = ("GCN", "noise control", "MLP")
 RATES, META, NETTACK = (0.01, 0.02, 0.04), (0.05, 0.1, 0.15, 0.2, 0.25), (1.0, 2.0, 3.0, 4.0, 5.0)
 ROWS = [
     "clean",
@@ -82,7 +81,7 @@ def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, f
     model = trained(method, options, data, seed, split=split, inductive=True).model
     search = {"epochs": 40, "block_size": 60_000 if name == "pubmed" else 30_000}
     attack = partial(graphadv.evaluate, model, data, split=split, local_budget=True, attack_options=search, seed=seed)
-    rows = attack(["prbcd"], [0.1, 0.25]).rows + [attack([other], [0.25]).rows[1] for other in ("grbcd", "lure")]
+    rows = attack(["prbcd"], [0.1, 0.25]).rows + attack(["grbcd", "lure", "search"], [0.25]).rows[1:]
     return dict(zip(ATTACKED, (row["accuracy"] for row in rows), strict=True))
 
 
@@ -127,8 +126,7 @@ def _adaptive_runs(runs: Runs) -> Any:
     def job(name: str, method: str, seed: int) -> Job:
         return adaptive, method, best[name, method], name, seed
 
-    found = runs.grid(job, ["cora", "citeseer"], METHODS, FOLDS) | runs.grid(job, ["pubmed"], METHODS, 3)
-    return found | runs.grid(job, ["cora", "citeseer"], ["defaults", *RIVALS], 3 * FOLDS)
+    return runs.grid(job, ["cora", "citeseer"], METHODS, FOLDS) | runs.grid(job, ["pubmed"], METHODS, 3)
 
 
 def prbcd(runs: Runs) -> list[Row]:
@@ -141,18 +139,55 @@ def prbcd(runs: Runs) -> list[Row]:
 
 
 def leads(runs: Runs) -> list[Row]:
-    """The defaults less a rival, on the same nodes and seed, in points ± the standard error over the parts."""
     found = _adaptive_runs(runs)
-
-    def lead(name: str, rival: str, case: str) -> str:
-        each = [100 * (a[case] - b[case]) for a, b in zip(found[name, "defaults"], found[name, rival], strict=True)]
-        each = [statistics.mean(each[part::FOLDS]) for part in range(min(FOLDS, len(each)))]
-        return f"{statistics.mean(each):+.1f} ±{statistics.stdev(each) / len(each) ** 0.5:.1f}"
-
     return [
-        {"graph": name, "defaults over": rival} | {case: lead(name, rival, case) for case in ATTACKED}
+        {"graph": name, "defaults over": rival}
+        | {case: paired_lead(found[name, "defaults"], found[name, rival], case) for case in ATTACKED}
         for name in CITATIONS
         for rival in RIVALS
+    ]
+
+
+def on_arxiv(method: str, options: Options, seed: int) -> dict[str, float]:
+    """With OGB's split, whose test nodes are in the training graph. The budget is 5% of all edges."""
+    data = graph("arxiv")
+    model, attacks = trained(method, options, data, seed).model, ["prbcd", "grbcd", "lure", "search", "inject"]
+    search = {"epochs": 40, "block_size": 1_000_000}
+    report = graphadv.evaluate(model, data, attacks, [0.05], attack_options=search, seed=seed, progress=False)
+    return {row["attack"]: row["accuracy"] for row in report.rows}
+
+
+def arxiv(runs: Runs) -> list[Row]:
+    columns: dict[str, tuple[str, Options]] = {
+        "OGB's GCN": ("GCN", OGB_GCN),
+        "MLP": ("MLP", {"weight_decay": 0.0, "dropout": 0.2}),
+        "defaults": ("defaults", {}),
+        'model="gpr"': ("defaults", {"model": "gpr"}),
+    }
+    found = runs.grid(lambda _, title, seed: (on_arxiv, *columns[title], seed), ["arxiv"], columns, 3)
+    return [
+        {"attack": case} | {title: spread(found["arxiv", title], case) for title in columns}
+        for case in found["arxiv", "MLP"][0]
+    ]
+
+
+def own_model(model: str, adversarial: bool, name: str, seed: int) -> dict[str, float]:
+    data, split = graph(name), hidden_part(name, seed)
+    options = {"model": stock_model(model, data, seed)} | ({} if adversarial else {"lam": 0})
+    fitted = trained("defaults", options, data, seed, split=split, inductive=True).model
+    protocol: Options = {"split": split, "local_budget": True, "seed": seed, "progress": False}
+    clean, *rows = graphadv.evaluate(fitted, data, ["lure", "search"], [0.25], **protocol).rows
+    return {"clean": clean["accuracy"], "worst": min(row["accuracy"] for row in rows)}
+
+
+def own_models(runs: Runs) -> list[Row]:
+    cases, sides = list(product(CITATIONS[:2], ("gcn", "sage", "gat"))), {"plain": False, "adversarial": True}
+    found = runs.grid(lambda case, side, seed: (own_model, case[1], sides[side], case[0], seed), cases, sides, 4)
+    return [
+        {"graph": case[0], "model": case[1]}
+        | {f"{score}, {side}": mean(found[case, side], score) for score in ("clean", "worst") for side in sides}
+        | {"gain": paired_lead(found[case, "adversarial"], found[case, "plain"], "worst")}
+        for case in cases
     ]
 
 
@@ -168,15 +203,3 @@ def plot(runs: Runs, path: Path) -> None:
     figure.axes[0].set_ylabel("test accuracy")
     figure.axes[0].legend(fontsize=8)
     figure.savefig(path, dpi=120)
-
-
-def other_graphs(runs: Runs) -> list[Row]:
-    methods = ["GCN", "MLP", "defaults"]
-    best = tuned(runs, SMALL, methods) | tuned(runs, LARGE, methods, large=True)
-    rows = []
-    for names, seeds in ((SMALL, 3), (LARGE, 2)):
-        found = runs.grid(lambda name, m, seed: (clean, m, best[name, m], name, seed), names, methods, seeds)
-        rows += [
-            {"graph": name, "seeds": seeds} | {m: spread(found[name, m], "test") for m in methods} for name in names
-        ]
-    return rows

@@ -58,3 +58,9 @@ def mean(results: list[dict[str, float]], name: str) -> str:
 def spread(results: list[dict[str, float]], name: str) -> str:
     """The mean ± the standard deviation over the seeds."""
     return f"{mean(results, name)} ±{statistics.stdev(result[name] for result in results):.3f}".replace("±0", "±")
+
+
+def paired_lead(first: list[dict[str, float]], second: list[dict[str, float]], name: str) -> str:
+    """The mean difference on the same nodes and seed, in points ± its standard error."""
+    each = [100 * (a[name] - b[name]) for a, b in zip(first, second, strict=True)]
+    return f"{statistics.mean(each):+.1f} ±{statistics.stdev(each) / len(each) ** 0.5:.1f}"
