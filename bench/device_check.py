@@ -1,13 +1,12 @@
 """Checks and times every kernel and an epoch on this machine's GPU, within eight minutes.
 
-It needs torch, triton, numba, PyG and pytest, and no installation or data. Without a GPU it
+It needs torch, triton, numba, PyG, pytest and pytest-xdist, and no installation or data. Without a GPU it
 rehearses the same steps on the CPU. The file is rewritten after each step.
 """
 
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -15,13 +14,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-# Arguments of pytest. The manual's snippets choose the GPU by themselves.
-_TESTS = {
-    str(file.relative_to(ROOT)): ["-k", "triton"]
-    for file in sorted(ROOT.glob("tests/*/test_*.py"))
-    if re.search(r"def test_\w+\(\s*(triton_target|target|fused)\b", file.read_text()) and "compiles" not in file.name
-}
-_TESTS |= {"tests/test_docs.py": ["-k", "snippets"]}
+# The manual's snippets choose the GPU by themselves.
+_TESTS = "(triton and not compiles) or test_on_a_gpu or (test_docs and snippets)"
 
 
 def _training(device: str) -> list[dict[str, Any]]:
@@ -95,10 +89,9 @@ def main() -> int:
         found = json.loads(out.read_text())
         out.write_text(json.dumps(found | {"steps": found.get("steps", {}) | {name: outcome}}, indent=1))
 
-    # Compiling takes most of the tests' time, so the files run side by side. The timings run alone.
+    # Compiling takes most of the tests' time, so they run side by side. The timings run alone.
     halfway = time.monotonic() + 30 * options.minutes
-    for name, process in [(name, start("pytest", "-q", *chosen, name)) for name, chosen in _TESTS.items()]:
-        finish(name, process, halfway)
+    finish("tests", start("pytest", "-q", "-n", "auto", "--dist", "worksteal", "-k", _TESTS), halfway)
     for section in ("training", "aggregate", "epoch", "kernels", "all-pairs", "epoch-pyg"):
         finish(section, start("bench.device_check", "--section", section, "--out", str(out)), end)
     print(out.read_text())

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.accuracy import defaults, kinds, methods, mini_batches, precision, robustness
+from bench.accuracy import arxiv, defaults, kinds, methods, mini_batches, precision, robustness
 from bench.accuracy.runs import Runs
 from bench.speed.measure import Row, markdown
 
 TABLES: dict[str, Callable[[Runs], list[Row]]] = {
     "kinds": kinds.kinds,
     "large-kinds": partial(kinds.kinds, names=kinds.LARGE),
-    "arxiv": kinds.arxiv,
+    "arxiv": arxiv.table,
     "named-models": kinds.named_models,
     "rare-classes": defaults.rare_classes,
     "edits": defaults.edits,
@@ -21,7 +21,6 @@ TABLES: dict[str, Callable[[Runs], list[Row]]] = {
     "poisoning": robustness.poisoning,
     "prbcd": robustness.prbcd,
     "leads": robustness.leads,
-    "arxiv-attacks": robustness.arxiv,
     "own-models": robustness.own_models,
     "node-methods": methods.on_nodes,
     "graph-methods": methods.on_graphs,

@@ -20,7 +20,6 @@ _PLAIN_GRID = [{"weight_decay": decay, "dropout": rate} for decay in (5e-5, 5e-4
 _RESIDUAL = {"model": "residual", "lam": 0, "standardise": True}  # a residual GraphSAGE, trained plainly
 _DEFENCES = {"GCN-Jaccard": baselines.JaccardGCN, "GCN-SVD": baselines.SvdGCN, "GNNGuard": baselines.GNNGuard}
 _PYG = {"gcn": pyg.GCN, "sage": pyg.GraphSAGE, "gat": pyg.GAT, "gin": pyg.GIN}
-OGB_GCN = {"layers": 3, "hidden": 256, "batch_norm": True, "weight_decay": 0.0, "undirected": True, "epochs": 500}
 
 # name: (fixed settings, choices to tune). Those built on a GCN start from the tuned GCN's settings.
 CONTENDERS: dict[str, tuple[Options, list[Options]]] = {

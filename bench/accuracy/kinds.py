@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.accuracy.contenders import OGB_GCN, Options, graph, stock_model, trained
-from bench.accuracy.robustness import clean
-from bench.accuracy.runs import Job, Runs, mean, spread
+from bench.accuracy.contenders import Options, graph, stock_model, trained
+from bench.accuracy.runs import Runs, mean, spread
 from bench.speed.measure import Row
 from graphadv.tasks.metrics import LOWER_IS_BETTER
 
@@ -85,14 +84,6 @@ def kinds(runs: Runs, names: list[str] = KINDS) -> list[Row]:
     peers = runs.grid(lambda name, m, seed: (*best[name, m], seed), names, PEERS, SEEDS)
     ours = runs.grid(lambda name, _, seed: (default_call, name, seed), names, ["defaults"], SEEDS)
     return [_row(name, ours[name, "defaults"], {m: peers[name, m] for m in PEERS}) for name in names]
-
-
-def arxiv(runs: Runs) -> list[Row]:
-    """The peer runs all of its recipe's epochs."""
-    name = "arxiv-directed"
-    jobs: dict[str, Job] = {"defaults": (default_call, name), "OGB's GCN": (clean, "GCN", OGB_GCN, name)}
-    found = runs.grid(lambda _, side, seed: (*jobs[side], seed), [name], jobs, SEEDS)
-    return [_row(name, found[name, "defaults"], {"OGB's GCN": found[name, "OGB's GCN"]})]
 
 
 def named_model(model: str, stock: bool, name: str, seed: int) -> dict[str, float]:

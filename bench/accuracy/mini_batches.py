@@ -1,23 +1,17 @@
 """Neighbour sampling against full batch."""
 
-from typing import Any
-
-import graphadv
-from bench.accuracy.contenders import graph
-from bench.accuracy.robustness import clean
+from bench.accuracy.contenders import graph, trained
 from bench.accuracy.runs import Runs, spread
 from bench.speed.measure import Row
 
+_WAYS = {"full batch": {}, "1,024 nodes, 50 epochs": {"batch_size": 1024, "epochs": 50}}
 
-def sampled(name: str, seed: int) -> dict[str, float]:
-    return graphadv.train_fast(graph(name), batch_size=1024, epochs=50, seed=seed, progress=False).metrics
+
+def batched(name: str, way: str, seed: int) -> dict[str, float]:
+    return trained("defaults", _WAYS[way], graph(name), seed).metrics
 
 
 def table(runs: Runs) -> list[Row]:
     names = ["coauthor_physics", "github"]
-    jobs: dict[str, Any] = {
-        "full batch": lambda n, s: (clean, "defaults", {}, n, s),
-        "1,024 nodes, 50 epochs": lambda n, s: (sampled, n, s),
-    }
-    found = runs.grid(lambda name, kind, seed: jobs[kind](name, seed), names, jobs, 2)
-    return [{"graph": name} | {kind: spread(found[name, kind], "test") for kind in jobs} for name in names]
+    found = runs.grid(lambda *case: (batched, *case), names, _WAYS, 2)
+    return [{"graph": name} | {way: spread(found[name, way], "test") for way in _WAYS} for name in names]

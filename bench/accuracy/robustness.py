@@ -10,7 +10,7 @@ import torch
 
 import graphadv
 from bench import datasets
-from bench.accuracy.contenders import CONTENDERS, OGB_GCN, Options, graph, stock_model, trained, tuned
+from bench.accuracy.contenders import CONTENDERS, Options, graph, stock_model, trained, tuned
 from bench.accuracy.runs import Job, Runs, mean, paired_lead, spread
 from bench.speed.measure import Row
 
@@ -85,10 +85,6 @@ def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, f
     return dict(zip(ATTACKED, (row["accuracy"] for row in rows), strict=True))
 
 
-def clean(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
-    return trained(method, options, graph(name), seed).metrics
-
-
 def _paper_table(runs: Runs, name: str) -> list[Row]:
     best, splits = tuned(runs, [name], METHODS), [name, "pubmed-nettack"][: 1 + (name == "pubmed")]
     found = runs.grid(lambda split, m, seed: (evasion, m, best[name, m], split, seed), splits, METHODS, 5)
@@ -145,29 +141,6 @@ def leads(runs: Runs) -> list[Row]:
         | {case: paired_lead(found[name, "defaults"], found[name, rival], case) for case in ATTACKED}
         for name in CITATIONS
         for rival in RIVALS
-    ]
-
-
-def on_arxiv(method: str, options: Options, seed: int) -> dict[str, float]:
-    """With OGB's split, whose test nodes are in the training graph. The budget is 5% of all edges."""
-    data = graph("arxiv")
-    model, attacks = trained(method, options, data, seed).model, ["prbcd", "grbcd", "lure", "search", "inject"]
-    search = {"epochs": 40, "block_size": 1_000_000}
-    report = graphadv.evaluate(model, data, attacks, [0.05], attack_options=search, seed=seed, progress=False)
-    return {row["attack"]: row["accuracy"] for row in report.rows}
-
-
-def arxiv(runs: Runs) -> list[Row]:
-    columns: dict[str, tuple[str, Options]] = {
-        "OGB's GCN": ("GCN", OGB_GCN),
-        "MLP": ("MLP", {"weight_decay": 0.0, "dropout": 0.2}),
-        "defaults": ("defaults", {}),
-        'model="gpr"': ("defaults", {"model": "gpr"}),
-    }
-    found = runs.grid(lambda _, title, seed: (on_arxiv, *columns[title], seed), ["arxiv"], columns, 3)
-    return [
-        {"attack": case} | {title: spread(found["arxiv", title], case) for title in columns}
-        for case in found["arxiv", "MLP"][0]
     ]
 
 
