@@ -18,6 +18,7 @@ _ROUNDS, _WORK = 12, 12_000_000  # by default at least so many rounds, and as ma
 _ROWS, _WIDTH = 512, 8  # the fewest rows in a round, and lures for a row
 _OPENING = 4  # times as many in the first round, while all pairs of targets are still to be had
 _PLANNED = 3  # rows for each plan that is wanted
+_SHARE = 4  # a round plans at least one in so many rows, as the most urgent are soon those that resist
 _LONGEST = 4  # flips in a plan, unless the budget calls for more
 _GROWTH = 3  # but at most this many times the edges that its rows have, or the last rows left would get them all
 _REDONE = 0.03  # the chance that a row is planned again, for each of its first three flips
@@ -63,7 +64,7 @@ def _plans(trials: Patch | Block, moves: Moves, count: int, size: float, pool: i
     if victim.batch is None:
         urgency *= (pairs.room(trials.flips)[victim.scored] > 0) / (pairs.degree[victim.scored] + 2).sqrt()
     credit.targets = urgency > 0
-    if not len(rows := largest(urgency, max(int(_PLANNED * count / size), _ROWS))):
+    if not len(rows := largest(urgency, max(int(_PLANNED * count / size), len(urgency) // _SHARE, _ROWS))):
         return rows[:, None]
     degree = pairs.nodes / len(urgency)
     if victim.batch is None:
