@@ -1,7 +1,5 @@
 """ogbn-arxiv's edges as OGB ships them, with generated features: clean and under each edge attack."""
 
-import torch
-
 import graphadv
 from bench.accuracy.contenders import Options, graph, trained
 from bench.accuracy.kinds import calibration_error
@@ -14,18 +12,18 @@ _COLUMNS: dict[str, tuple[str, Options]] = {
     "OGB's GCN": ("GCN", _OGB_GCN),
     "MLP": ("MLP", {"weight_decay": 0.0, "dropout": 0.2}),
 }
-SEEDS = 1
+SEEDS = 3
 
 
 def on_arxiv(method: str, options: Options, seed: int) -> dict[str, float]:
     """With OGB's split, whose test nodes are in the training graph. The budget is 5% of all edges."""
     data = graph("arxiv-directed")
     model, attacks = trained(method, options, data, seed).model, ["prbcd", "grbcd", "lure", "search", "inject"]
-    with torch.no_grad():
-        error = calibration_error(model(data.x, data.edge_index)[data.test_mask], data.y[data.test_mask])
     search = {"epochs": 25, "block_size": 1_000_000}
     report = graphadv.evaluate(model, data, attacks, [0.05], attack_options=search, seed=seed, progress=False)
-    return {row["attack"]: row["accuracy"] for row in report.rows} | {"calibration error": error}
+    return {row["attack"]: row["accuracy"] for row in report.rows} | {
+        "calibration error": calibration_error(model, data)
+    }
 
 
 def table(runs: Runs) -> list[Row]:

@@ -2,9 +2,8 @@
 
 import torch
 
-import graphadv
 from bench.accuracy.contenders import Options, graph, trained, tuned
-from bench.accuracy.robustness import CITATIONS, attacked, hidden_part
+from bench.accuracy.robustness import CITATIONS, attacked, on_hidden_part
 from bench.accuracy.runs import Runs, mean, paired_lead
 from bench.speed.measure import Row
 
@@ -34,10 +33,7 @@ def rare_classes(runs: Runs) -> list[Row]:
 
 
 def edited(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
-    data, split = graph(name), hidden_part(name, seed)
-    model = trained(method, options, data, seed, split=split, inductive=True).model
-    protocol: Options = {"split": split, "local_budget": True, "progress": False}
-    report = graphadv.evaluate(model, data, ["features", "search"], [0.25], edits=[5], **protocol)
+    report = on_hidden_part(method, options, name, seed)(["features", "search"], [0.25], edits=[5])
     return dict(zip(("none", "5 features", "search 25%"), (row["accuracy"] for row in report.rows), strict=True))
 
 

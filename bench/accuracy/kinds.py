@@ -5,7 +5,6 @@ from itertools import chain, product
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from bench.accuracy.contenders import Options, graph, stock_model, trained
 from bench.accuracy.runs import Runs, mean, spread
@@ -24,10 +23,12 @@ PEERS = {"GCN": _PLAIN, "MLP": _PLAIN, "residual": [{"layers": 3, "dropout": 0.5
 _PATIENCE = 50  # epochs without a better validation score, after which a peer stops
 
 
-def calibration_error(logits: Tensor, y: Tensor, bins: int = 15) -> float:
-    confidence, predicted = logits.softmax(1).max(1)
-    gap = confidence - (predicted == y).float()
-    return float(gap.new_zeros(bins + 1).index_add_(0, (confidence * bins).long(), gap).abs().sum() / len(y))
+@torch.no_grad()
+def calibration_error(model: Any, data: Any, bins: int = 15) -> float:
+    """On the test nodes."""
+    confidence, predicted = model(data.x, data.edge_index).cpu()[data.test_mask].softmax(1).max(1)
+    gap = confidence - (predicted == data.y[data.test_mask]).float()
+    return float(gap.new_zeros(bins + 1).index_add_(0, (confidence * bins).long(), gap).abs().sum() / len(gap))
 
 
 def default_call(name: str, seed: int) -> dict[str, Any]:
@@ -36,9 +37,7 @@ def default_call(name: str, seed: int) -> dict[str, Any]:
     chosen = result.settings["model"] + ", undirected" * result.settings["undirected"]
     found = result.metrics | {"metric": result.metric, "model": chosen}
     if not data.y.is_floating_point():
-        with torch.no_grad():
-            out = result.model(data.x, data.edge_index)
-        found["error"] = calibration_error(out[data.test_mask], data.y[data.test_mask])
+        found["error"] = calibration_error(result.model, data)
     return found
 
 

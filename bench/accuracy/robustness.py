@@ -1,6 +1,7 @@
 """The paper's two tables, poisoning, and attacks on the model itself."""
 
 import statistics
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -13,6 +14,7 @@ from bench import datasets
 from bench.accuracy.contenders import CONTENDERS, Options, graph, stock_model, trained, tuned
 from bench.accuracy.runs import Job, Runs, mean, paired_lead, spread
 from bench.speed.measure import Row
+from graphadv.attacks.report import Robustness
 
 METHODS = list(CONTENDERS)
 CITATIONS = ["cora", "citeseer", "pubmed"]
@@ -68,19 +70,19 @@ def poisoned(method: str, options: Options, name: str, level: float, seed: int) 
     return trained(method, options, data, seed).metrics
 
 
-def hidden_part(name: str, seed: int) -> dict[str, Any]:
-    """A tenth of the nodes is hidden in training and then attacked. The seeds take the parts in turn."""
+def on_hidden_part(method: str, options: Options, name: str, seed: int) -> Callable[..., Robustness]:
+    """Trains without a tenth of the nodes, and gives `evaluate` on those. The seeds take the parts in turn."""
     data = graph(name)
     test = data.test_mask.nonzero()[:, 0]
     parts = test[torch.randperm(len(test), generator=torch.Generator().manual_seed(0))].tensor_split(FOLDS)
-    return {"train": data.train_mask, "valid": data.val_mask, "test": parts[seed % FOLDS]}
+    split = {"train": data.train_mask, "valid": data.val_mask, "test": parts[seed % FOLDS]}
+    model = trained(method, options, data, seed, split=split, inductive=True).model
+    return partial(graphadv.evaluate, model, data, split=split, local_budget=True, progress=False)
 
 
 def adaptive(method: str, options: Options, name: str, seed: int) -> dict[str, float]:
-    data, split = graph(name), hidden_part(name, seed)
-    model = trained(method, options, data, seed, split=split, inductive=True).model
     search = {"epochs": 40, "block_size": 60_000 if name == "pubmed" else 30_000}
-    attack = partial(graphadv.evaluate, model, data, split=split, local_budget=True, attack_options=search, seed=seed)
+    attack = partial(on_hidden_part(method, options, name, seed), attack_options=search, seed=seed)
     rows = attack(["prbcd"], [0.1, 0.25]).rows + attack(["grbcd", "lure", "search"], [0.25]).rows[1:]
     return dict(zip(ATTACKED, (row["accuracy"] for row in rows), strict=True))
 
@@ -145,12 +147,9 @@ def leads(runs: Runs) -> list[Row]:
 
 
 def own_model(model: str, adversarial: bool, name: str, seed: int) -> dict[str, float]:
-    data, split = graph(name), hidden_part(name, seed)
-    options = {"model": stock_model(model, data, seed)} | ({} if adversarial else {"lam": 0})
-    fitted = trained("defaults", options, data, seed, split=split, inductive=True).model
-    protocol: Options = {"split": split, "local_budget": True, "seed": seed, "progress": False}
-    clean, *rows = graphadv.evaluate(fitted, data, ["lure", "search"], [0.25], **protocol).rows
-    return {"clean": clean["accuracy"], "worst": min(row["accuracy"] for row in rows)}
+    options = {"model": stock_model(model, graph(name), seed)} | ({} if adversarial else {"lam": 0})
+    report = on_hidden_part("defaults", options, name, seed)(["lure", "search"], [0.25], seed=seed)
+    return {"clean": report.score(), "worst": report.worst()["accuracy"]}
 
 
 def own_models(runs: Runs) -> list[Row]:
