@@ -7,7 +7,7 @@ from typing import Any
 import graphadv
 from bench import datasets
 from bench.scale import SIZES, generated
-from bench.speed.measure import Row, markdown, reset_peak, status_gib
+from bench.speed.measure import Row, markdown, peaks, reset_peak
 
 BRIEF: dict[str, Any] = {"lam": 0, "hidden": 64, "epochs": 30, "lr": 0.02, "average": 0}  # takes seconds on arxiv
 
@@ -19,9 +19,9 @@ def _timed(data: Any, epochs: int, options: argparse.Namespace) -> list[Row]:
     given["attack_options"] = {"rounds": options.rounds} if options.rounds else {}
     loaded, start = reset_peak(), time.perf_counter()
     report = graphadv.evaluate(model, data, **given)
-    taken, peak = time.perf_counter() - start, status_gib("VmHWM")
+    taken = time.perf_counter() - start
     print(report, end="\n\n")
-    return [{"edges": f"{data.num_edges:,}", "evaluate, s": taken, "loaded GiB": loaded, "peak GiB": peak}]
+    return [{"edges": f"{data.num_edges:,}", "evaluate, s": taken, "loaded GiB": loaded} | peaks()]
 
 
 def speed(options: argparse.Namespace) -> list[Row]:

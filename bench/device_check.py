@@ -1,6 +1,6 @@
 """Checks and times every kernel and an epoch on this machine's GPU, within eight minutes.
 
-It needs torch, triton, numba, PyG, pytest and pytest-xdist, and no installation or data. Without a GPU it
+It needs the dependencies, pytest and pytest-xdist, and no installation or data. Without a GPU it
 rehearses the same steps on the CPU. The file is rewritten after each step.
 """
 

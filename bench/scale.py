@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from bench.speed.measure import Row, in_new_process, markdown, reset_peak, seconds, status_gib
+from bench.speed.measure import Row, in_new_process, markdown, peaks, reset_peak, seconds, status_gib
 from graphadv.data.synthetic import planted_graph
 from graphadv.settings import Settings
 from graphadv.train import prepare, train_fast
@@ -58,7 +58,7 @@ def default_call(name: str, limit: float | None, **settings: Any) -> Row:
 
     reset_peak()
     start = time.perf_counter()
-    result = train_fast(data, callback=note, progress=False, device="cpu", **settings)
+    result = train_fast(data, callback=note, progress=False, **settings)
     used = result.settings
     return {
         "graph": name,
@@ -70,7 +70,7 @@ def default_call(name: str, limit: float | None, **settings: Any) -> Row:
         "best epoch": result.best_epoch,
         "to its end, s": ends[result.best_epoch],
         "whole call, s": time.perf_counter() - start,
-        "peak GiB": status_gib("VmHWM"),
+        **peaks(),
         "test": result.metrics["test"],
     }
 
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["1x", "10x", "50x", "products"])
     parser.add_argument("--settings", type=json.loads, default={}, help='for train_fast, such as {"hidden": 128}')
-    parser.add_argument("--default", action="store_true", help="the whole default call, with its trials of models")
+    parser.add_argument("--default", action="store_true", help="the whole default call, on a GPU if there is one")
     parser.add_argument("--limit", type=float, help="with --default, the seconds after which no new epoch starts")
     parser.add_argument("--papers", action="store_true", help="print the estimate for ogbn-papers100M instead")
     options = parser.parse_args()

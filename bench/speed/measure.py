@@ -89,6 +89,12 @@ def reset_peak() -> float:
     return status_gib("VmRSS")
 
 
+def peaks() -> Row:
+    """The most memory that this process has held, on the host and on any GPU."""
+    on_gpu = torch.cuda.max_memory_allocated() / 2**30
+    return {"peak GiB": status_gib("VmHWM")} | ({"on the GPU, GiB": on_gpu} if on_gpu else {})
+
+
 def extra_gib(job: Job, device: str) -> float:
     """The peak memory that a call adds."""
     gc.collect()
