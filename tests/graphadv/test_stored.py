@@ -32,12 +32,14 @@ def data(folder):
 
 def test_a_result_predicts_as_it_did(folder, data, tmp_path):
     result = graphadv.load(folder / "result.npz")
-    assert_close(result.model(data.x, data.edge_index), data.logits)
+    logits = result.model(data.x, data.edge_index)
+    last_bits = 2 * torch.finfo(torch.float32).eps * float(data.logits.abs().max())  # which differ between CPUs
+    torch.testing.assert_close(logits, data.logits, rtol=0, atol=last_bits)
     used = [result.settings[name] for name in ("model", "average", "distil", "ramp")]
     assert used == {"1": ["gated", 0, 0, False], "2": ["gpr", 0.95, 0, False], "3": ["gpr", 0.95, 1, True]}[folder.name]
     assert len(result.history) == 6
     result.save(tmp_path / "again")
-    assert_close(graphadv.load(tmp_path / "again").model(data.x, data.edge_index), data.logits)
+    assert torch.equal(graphadv.load(tmp_path / "again").model(data.x, data.edge_index), logits)
 
 
 def test_a_checkpoint_continues_under_the_defaults_that_it_began_with(folder, data, tmp_path, monkeypatch):
