@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 ASV := PATH="$(CURDIR)/$(BIN):$$PATH" asv
 BASE ?= HEAD~1
@@ -33,13 +33,13 @@ bench-compare: .venv/tools
 	done
 	$(ASV) compare $$(git rev-parse $(BASE) HEAD)
 
-.venv/installed: setup.py constraints.txt
-	$(PYTHON) -m venv .venv
+.venv/installed: setup.py constraints.txt .python-version
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
-# Of DeepRobust's dependencies, the parts that we test against need only gensim.
+# DeepRobust requires gensim, which does not build on this Python. The parts that we test against do not use it.
 .venv/tools: .venv/installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,asv,ogb]' gensim
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,asv,ogb]'
 	$(BIN)/pip install --quiet --no-deps deeprobust==0.2.11
 	touch $@

@@ -1,4 +1,4 @@
-"""A pretend GPU for a CPU-only torch. A tensor is "on the GPU" if its storage carries a mark.
+"""A pretend GPU for a machine without one. A tensor is "on the GPU" if its storage carries a mark.
 
 Inside `PretendGPU()`, marked tensors say that they are on cuda:0. Mixing them with host tensors raises, as
 CUDA does, and each call that would make the host wait is noted. It knows nothing of streams, of several
@@ -235,6 +235,7 @@ class PretendGPU(ExitStack):
             real = getattr(torch, name)
             patches[f"torch.{name}"] = lambda device=None, real=real: real("cpu")
         patches["torch.autocast.__init__"] = lambda mode, device_type, *a, **k: autocast(mode, "cpu", *a, **k)
+        patches["torch.accelerator.current_accelerator"] = lambda *_, **__: None  # or torch looks for a driver
         patches |= {"torch.Generator": _Generator, "torch.autograd._engine_run_backward": backward}
         if self.interpret:
             from triton.runtime.interpreter import InterpretedFunction

@@ -1,5 +1,7 @@
 import shutil
 import statistics
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,7 +76,8 @@ def test_deeprobusts_objects_go_straight_in(deeprobust_cora, data_root):
     assert [row["accuracy"] for row in same] == [meta["accuracy"]] * 2
 
 
-def test_jaccard_and_svd_clean_the_graph_as_deeprobusts_do(deeprobust_cora):
+def test_jaccard_and_svd_clean_the_graph_as_deeprobusts_do(deeprobust_cora, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gensim.models", mock.Mock())  # imported for DeepWalk alone
     defense = pytest.importorskip("deeprobust.graph.defense")
     dataset, data = deeprobust_cora[0], datasets.prognn("cora")
     adjacency, sizes = Adjacency(Graph(data.edge_index, data.num_nodes)), (1433, 16, 7)

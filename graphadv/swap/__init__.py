@@ -4,17 +4,15 @@ import importlib
 import sys
 import warnings
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from graphadv.swap.base import NotAccelerated
 from graphadv.swap.graphs import GraphCache
 
-Model = TypeVar("Model", bound=nn.Module)
 
-
-def accelerate(model: Model, backend: str = "auto") -> Model:
+def accelerate[Model: nn.Module](model: Model, backend: str = "auto") -> Model:
     """Run the model's PyG layers on the kernels, in place. Returns the model.
 
     Each layer becomes an instance of a subclass that differs only in `forward`, so parameters, hooks and

@@ -98,7 +98,7 @@ def join(device: torch.device) -> Ranks:
     """Use the caller's process group, or start the one that torchrun describes."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     if not (dist.is_available() and dist.is_initialized()):
         return Ranks()
     world = Ranks(dist.get_rank(), dist.get_world_size(), group=_side_group(dist.group.WORLD))
