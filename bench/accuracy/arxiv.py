@@ -12,7 +12,7 @@ _COLUMNS: dict[str, tuple[str, Options]] = {
     "OGB's GCN": ("GCN", _OGB_GCN),
     "MLP": ("MLP", {"weight_decay": 0.0, "dropout": 0.2}),
 }
-SEEDS = 3
+SEEDS = 1
 
 
 def on_arxiv(method: str, options: Options, seed: int) -> dict[str, float]:
@@ -21,9 +21,8 @@ def on_arxiv(method: str, options: Options, seed: int) -> dict[str, float]:
     model, attacks = trained(method, options, data, seed).model, ["prbcd", "grbcd", "lure", "search", "inject"]
     search = {"epochs": 25, "block_size": 1_000_000}
     report = graphadv.evaluate(model, data, attacks, [0.05], attack_options=search, seed=seed, progress=False)
-    return {row["attack"]: row["accuracy"] for row in report.rows} | {
-        "calibration error": calibration_error(model, data)
-    }
+    scores = {row["attack"]: row["accuracy"] for row in report.rows}
+    return scores | {"calibration error": calibration_error(model, data)}
 
 
 def table(runs: Runs) -> list[Row]:
