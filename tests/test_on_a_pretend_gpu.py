@@ -125,13 +125,14 @@ def test_checkpoints_and_results(tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_snippets(page, tmp_path, monkeypatch):
-    def trace(model, inputs):
-        """`torch.jit.trace` cannot run under a dispatch mode. A dual level leads down the same path."""
+    def export(model, inputs, dynamic_shapes):
+        """`torch.export` cannot run under our dispatch mode. A dual level leads down the same path."""
         with torch.autograd.forward_ad.dual_level():
             model(*inputs)
         return mock.Mock()
 
-    monkeypatch.setattr(torch.jit, "trace", trace)
+    monkeypatch.setattr(torch.export, "export", export)
+    monkeypatch.setattr(torch.export, "save", mock.Mock())
     monkeypatch.chdir(tmp_path)
     train_fast, scope = graphadv.train_fast, {}
     monkeypatch.setattr(graphadv, "train_fast", lambda *a, **settings: train_fast(*a, **settings | {"epochs": 3}))

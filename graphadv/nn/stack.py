@@ -76,7 +76,7 @@ class Stack(BuiltIn):
     def encode(self, x: Features, graph: GraphBatch) -> Any:
         backend, rows = graph.adjacency.graph.backend, graph.rows(len(self.layers) - 1)
         read = self.prepared(x, backend)
-        if isinstance(read, Standardised) and isinstance(x, Tensor) and not self.layers[0].narrows(len(x), rows):
+        if isinstance(read, Standardised) and isinstance(x, Tensor) and not self.layers[0].narrows(x.shape[0], rows):
             read = cached(graph.adjacency, "standardised", read.x, read.to_dense)  # it is aggregated first
         return self.layers[0].encode(read, backend, rows)
 

@@ -1,4 +1,4 @@
-"""A trained model leaves the library as a traced or an ONNX file, and PyG's explainers explain its edges."""
+"""A trained model leaves the library as an exported, traced or ONNX file. PyG's explainers explain its edges."""
 
 import pytest
 import torch
@@ -15,40 +15,63 @@ HALF = LATER.edge_index[:, : LATER.num_edges * 2 // 3]  # with repeats, and with
 RUNS = {
     "default": {},
     "undirected": {"undirected": True},
-    **{name: {"model": name} for name in ("gated", "gcn", "sage", "gin", "gat")},
+    **{name: {"model": name} for name in ("gated", "residual", "gcn", "sage", "gin", "gat")},
     "own": {"model": pyg.GraphSAGE(7, 7, 2, 3)},
 }
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def test_a_traced_model_runs_on_another_graph_without_the_library(tmp_path):
+def exported(model, **inputs):
+    shapes = {name: {int(name == "edge_index"): torch.export.Dim.DYNAMIC} for name in inputs}
+    return torch.export.export(model, (), inputs, dynamic_shapes=shapes)
+
+
+def test_a_recorded_model_runs_on_another_graph_without_the_library(tmp_path):
     for name, settings in RUNS.items():
         model = train(DATA, epochs=2, hidden=7, **settings).model
         torch.jit.trace(model, (DATA.x, DATA.edge_index)).save(tmp_path / f"{name}.pt")
+        torch.export.save(exported(model, x=DATA.x, edge_index=DATA.edge_index), tmp_path / f"{name}.pt2")
         torch.save((LATER.x, HALF, model(LATER.x, HALF)), tmp_path / f"{name}.io")
     code = """
         import sys, torch
         sys.modules.update(graphadv=None, graphadv_kernels=None)
         for name in sys.argv[2:]:
-            *inputs, expected = torch.load(f"{sys.argv[1]}/{name}.io")
-            print(torch.allclose(torch.jit.load(f"{sys.argv[1]}/{name}.pt")(*inputs), expected, atol=1e-4))
+            x, edges, expected = torch.load(f"{sys.argv[1]}/{name}.io")
+            traced, program = torch.jit.load(f"{sys.argv[1]}/{name}.pt"), torch.export.load(f"{sys.argv[1]}/{name}.pt2")
+            outputs = traced(x, edges), program.module()(x=x, edge_index=edges)
+            print(all(torch.allclose(out, expected, atol=1e-4) for out in outputs))
         """
     assert dict(zip(RUNS, run_python(code, tmp_path, *RUNS).split(), strict=True)) == dict.fromkeys(RUNS, "True")
 
 
-def test_a_traced_model_runs_on_a_far_larger_graph():
+@pytest.fixture(params=["export", "trace"])
+def recorded(request):
+    if request.param == "trace":
+        return lambda model, **inputs: torch.jit.trace(model, example_kwarg_inputs=inputs)
+    return lambda model, **inputs: exported(model, **inputs).module()
+
+
+def test_a_recorded_model_runs_on_a_far_larger_graph(recorded):
     model, x = train(DATA, epochs=2, hidden=7).model, torch.randn(200_000, 7)
-    traced = torch.jit.trace(model, (DATA.x, DATA.edge_index))
-    assert_close(traced(x, HALF), model(x, HALF), torch.float32)
+    program = recorded(model, x=DATA.x, edge_index=DATA.edge_index)
+    assert_close(program(x=x, edge_index=HALF), model(x, HALF), torch.float32)
 
 
-def test_a_model_of_graphs_is_traced():
+def test_a_recorded_model_follows_the_weights(recorded):
+    data = DATA.clone().update({"edge_weight": torch.rand(DATA.num_edges)})
+    model = train(data, epochs=2, hidden=7).model
+    program = recorded(model, x=data.x, edge_index=data.edge_index, edge_weight=data.edge_weight)
+    other = {"x": LATER.x, "edge_index": HALF, "edge_weight": torch.rand(HALF.shape[1])}
+    assert_close(program(**other), model(**other), torch.float32)
+
+
+def test_a_model_of_graphs_is_recorded(recorded):
     model = fit(GRAPHS, epochs=1).model
     one, other = (
         {name: batch[name] for name in ("x", "edge_index", "edge_attr", "batch")}
         for batch in map(Batch.from_data_list, (GRAPHS[:3], GRAPHS[3:9]))
     )
-    assert_close(torch.jit.trace(model, example_kwarg_inputs=one)(**other), model(**other), torch.float32)
+    assert_close(recorded(model, **one)(**other), model(**other), torch.float32)
 
 
 def test_onnx(tmp_path):

@@ -103,7 +103,7 @@ class Graph:
 
 def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
     sizes: Any = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
-    if torch.jit.is_tracing():  # sizes are tensors there, and reading them would fix them in the trace
+    if is_recorded():  # sizes are tensors or symbols there, and reading them would fix them in the program
         return sizes
     if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
         raise ValueError(f"edge_index must be a dense tensor, not {type(edge_index).__name__}")

@@ -3,7 +3,7 @@
 A kernel reads raw memory, so torch cannot see what it does. A call therefore takes one of three paths:
 
 - `needs_reference`: plain PyTorch, which every transform and exporter understands.
-- `is_traced`: the operator that is registered with `torch.library`, for `torch.compile` and `torch.export`.
+- `is_traced`: the operator that is registered with `torch.library`, for `torch.compile`.
 - Otherwise the kernel, with its tensors passed through `materialised`.
 """
 
@@ -31,7 +31,7 @@ _NOT_TENSORS = frozenset([type(None), bool, int, float, str, list, tuple])
 def needs_reference(*values: Any) -> bool:
     """Whether a call on `values` must run as plain PyTorch. Nothing that it makes may be cached.
 
-    That is so under `torch.func`, forward-mode differentiation, `torch.jit.trace` and ONNX export,
+    That is so under `torch.func`, forward-mode differentiation, `torch.jit.trace` and `torch.export`,
     and for meta tensors and the batched gradients of `is_grads_batched`.
     """
     if is_compiling():
@@ -61,8 +61,8 @@ def is_plain(*values: Any) -> bool:
 
 
 def is_recorded() -> bool:
-    """Whether `torch.jit.trace` or an ONNX export is recording a program that must run without us."""
-    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
+    """Whether `torch.jit.trace` or `torch.export` is recording a program that must run without us."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 def is_traced(*values: Any) -> bool:
