@@ -20,7 +20,8 @@ SECTIONS: dict[str, Callable[[str], list[Row]]] = {
     "messages": messages.table,
     "epoch": epochs.arxiv_epoch,
     "epoch-stock": partial(in_new_process, epochs.arxiv_epoch),
-    "epoch-pyg": partial(epochs.arxiv_epoch, names=("PyG", "PyG compiled")),
+    # With the stock allocator: if glibc keeps PyG's tensors for each edge, the run outgrows 24 GiB.
+    "epoch-pyg": partial(in_new_process, epochs.arxiv_epoch, names=("PyG", "PyG compiled")),
     "sampled": extensions.sampled_epoch,
     "molecules": epochs.molecule_epochs,
     "candidates": epochs.candidate_cost,
