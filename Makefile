@@ -1,6 +1,7 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 ASV := PATH="$(CURDIR)/$(BIN):$$PATH" asv
+INSTALL := $(BIN)/uv pip install --quiet --python .venv --compile-bytecode -c constraints.txt
 BASE ?= HEAD~1
 
 .PHONY: demo test bench bench-tiny bench-compare
@@ -35,11 +36,12 @@ bench-compare: .venv/tools
 
 .venv/installed: setup.py constraints.txt .python-version
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(BIN)/pip install --quiet uv
+	$(INSTALL) -e .
 	touch $@
 
 # DeepRobust requires gensim, which does not build on this Python. The parts that we test against do not use it.
 .venv/tools: .venv/installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test,asv,ogb]'
-	$(BIN)/pip install --quiet --no-deps deeprobust==0.2.11
+	$(INSTALL) -e '.[test,asv,ogb]'
+	$(INSTALL) --no-deps deeprobust==0.2.11
 	touch $@
