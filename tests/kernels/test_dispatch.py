@@ -147,3 +147,8 @@ def test_tensors_without_values_give_shapes_and_never_reach_a_kernel():
 def test_step_on_a_negated_view(target):
     value, ones = torch._neg_view(-torch.ones(3, device=target.device)), torch.ones(3, device=target.device)
     assert sign_step_(value, ones, ones, 0.5, 0.25, backend=target.backend).tolist() == [1.25] * 3
+
+
+def test_an_export_still_checks_its_edges():
+    with pytest.raises(ValueError, match="edge_index must be int64 or int32"):
+        torch.export.export(Layer(), (torch.randn(7, 7), EDGES.float()))

@@ -103,7 +103,7 @@ class Graph:
 
 def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
     sizes: Any = num_nodes if isinstance(num_nodes, (tuple, list)) else (num_nodes, num_nodes)
-    if is_recorded():  # sizes are tensors or symbols there, and reading them would fix them in the program
+    if torch.jit.is_tracing():  # sizes are tensors there, and reading them would fix them in the trace
         return sizes
     if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
         raise ValueError(f"edge_index must be a dense tensor, not {type(edge_index).__name__}")
@@ -115,7 +115,8 @@ def _check(edge_index: Tensor, num_nodes: Any) -> tuple[int, int]:
         sources, targets = (n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in sizes)
     except (TypeError, ValueError):
         raise ValueError(f"num_nodes must be an integer or two, not {num_nodes!r}") from None
-    if not (0 <= sources <= MAX_SIZE and 0 <= targets <= MAX_SIZE):
+    # In an export, a batch's number of graphs is a symbol with no value to compare.
+    if not is_recorded() and not (0 <= sources <= MAX_SIZE and 0 <= targets <= MAX_SIZE):
         raise ValueError(f"num_nodes must be between 0 and {MAX_SIZE}, not {num_nodes}")
     if edge_index.shape[1] > MAX_SIZE:
         raise ValueError(f"edge_index has {edge_index.shape[1]} edges; the limit is {MAX_SIZE}")
