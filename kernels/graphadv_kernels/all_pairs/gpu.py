@@ -9,6 +9,7 @@ from graphadv_kernels.all_pairs import codes as layout
 from graphadv_kernels.all_pairs.codes import Box
 from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import float_bits, number, pair_bits, signed_unit
+from graphadv_kernels.runtime.triton_driver import cdiv, launch, next_power_of_2
 
 FROM_NOISE, FROM_ZERO = tl.constexpr(layout.FROM_NOISE), tl.constexpr(layout.FROM_ZERO)
 FROM_EPS, FIXED = tl.constexpr(layout.FROM_EPS), tl.constexpr(layout.FIXED)
@@ -105,18 +106,14 @@ def _box(box: Box) -> tuple[int, ...]:
 
 def pair_sum(codes: Tensor, order: int, box: Box, columns: Tensor, out: Tensor) -> None:
     n, width = out.shape
-    features = 16 if out.element_size() == 8 else min(max(triton.next_power_of_2(width), 16), 64)
-    with tiles.on_device(out):
-        pair_sum_kernel[(triton.cdiv(n, _TILE[0]), triton.cdiv(width, features))](
-            codes, n, *_box(box), columns, width, out, order, features, *_TILE, num_warps=8
-        )
+    features = 16 if out.element_size() == 8 else min(max(next_power_of_2(width), 16), 64)
+    grid = cdiv(n, _TILE[0]), cdiv(width, features)
+    launch(pair_sum_kernel, grid, codes, n, *_box(box), columns, width, out, order, features, *_TILE, num_warps=8)
 
 
 def pair_step(codes: Tensor, order: int, box: Box, left: Tensor, right: Tensor, degree: Tensor) -> None:
     n, terms = len(codes), 2 if degree.element_size() == 8 else 16
-    sums = degree.new_empty(min(_BANDS, triton.cdiv(n, _TILE[1])), n)
-    with tiles.on_device(degree):
-        pair_step_kernel[(triton.cdiv(n, _TILE[0]), len(sums))](
-            codes, n, *_box(box), left, right, len(left), sums, order, terms, *_TILE, num_warps=8
-        )
+    sums = degree.new_empty(min(_BANDS, cdiv(n, _TILE[1])), n)
+    arguments = codes, n, *_box(box), left, right, len(left), sums, order, terms
+    launch(pair_step_kernel, (cdiv(n, _TILE[0]), len(sums)), *arguments, *_TILE, num_warps=8)
     torch.sum(sums, 0, out=degree)

@@ -18,6 +18,7 @@ from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.row_tiles import load_rows, over_rows, store_rows
 from graphadv_kernels.runtime.tiles import number
+from graphadv_kernels.runtime.triton_driver import next_power_of_2
 
 __all__ = ["forward", "source_gradients", "target_gradients"]
 
@@ -89,7 +90,7 @@ def attend_kernel(
 def forward(incoming: CSR, inputs: Operands, form: Form, out: Tensor, exact: Tensor, softmax: Tensor) -> None:
     (_, heads, width), term = out.shape, inputs.target.shape[2:].numel()
     partials, scores = tiles.scratch(incoming, out, heads * width), tiles.scratch(incoming, out, heads)
-    launch = attend_kernel, incoming, heads, triton.next_power_of_2(width)
+    launch = attend_kernel, incoming, heads, next_power_of_2(width)
     outputs = out, exact, softmax, partials, scores
     over_rows(*launch, *common_arguments(incoming, form), *inputs, *outputs, form.score == "dot", term, width)
     pieces = incoming.ptr, None, None, 0, 0, tiles.float_bits(1), partials, scores, *[None] * 5

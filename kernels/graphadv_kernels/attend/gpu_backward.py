@@ -18,6 +18,7 @@ from graphadv_kernels.edge_softmax.reference import EXPONENT_LIMIT
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.row_tiles import join_all, load_rows, over_rows, scratch_for, store_rows, store_total
 from graphadv_kernels.runtime.tiles import number, piece_count
+from graphadv_kernels.runtime.triton_driver import next_power_of_2
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -129,7 +130,7 @@ def source_gradients(
     value_partials, source_partials = scratch_for(outgoing, grads.value), scratch_for(outgoing, grads.source)
     dweights = None if grads.weight is None else exact.new_empty(outgoing.edges, heads)
     over_rows(
-        attend_by_source_kernel, outgoing, heads, triton.next_power_of_2(width), *common_arguments(outgoing, form),
+        attend_by_source_kernel, outgoing, heads, next_power_of_2(width), *common_arguments(outgoing, form),
         *inputs, grad, softmax, (grad * exact).sum(2), grads.value, value_partials, grads.source, source_partials,
         grads.edge, dweights, grads.keep, dscore, EXPONENT_LIMIT, form.score == "dot", term, width,
     )  # fmt: skip
@@ -143,7 +144,7 @@ def target_gradients(incoming: CSR, inputs: Operands, form: Form, dscore: Tensor
     heads, term = source.shape[1], source.shape[2:].numel()
     parts = None if grads.vector is None else dscore.new_empty(piece_count(incoming), heads, term)
     over_rows(
-        attend_by_target_kernel, incoming, heads, triton.next_power_of_2(term), *common_arguments(incoming, form),
+        attend_by_target_kernel, incoming, heads, next_power_of_2(term), *common_arguments(incoming, form),
         source, inputs.target, inputs.vector, inputs.edge, dscore, grads.target, partials, parts,
         form.score == "dot", term,
     )  # fmt: skip

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from graphadv_kernels.runtime import tiles
-from graphadv_kernels.runtime.tiles import float_bits, narrowed, number
+from graphadv_kernels.runtime.tiles import float_bits, matrix_tile, narrowed, number
+from graphadv_kernels.runtime.triton_driver import cdiv, launch
 
 _PARTS = 512  # at most
 
@@ -85,8 +86,7 @@ def normalise_kernel(
     beta: tl.tensor, RELU: tl.constexpr, totals: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The output or, with `grad`, the gradient of x. A program owns ROWS × COLS."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    col = tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
+    row, col = matrix_tile(width, ROWS, COLS)
     at, live = row * width + col, (row < rows) & (col < width)
     unit, before, slope = _unit(x, stats, gamma, beta, at, live, col, width)
     value = before if grad is None else tl.load(grad + at, live, other=0).to(before.dtype)
@@ -102,23 +102,18 @@ def normalise_kernel(
 
 def sums(x: Tensor, grad: Tensor | None, stats: Tensor | None, gamma: Tensor, *others: Any) -> Tensor:
     (rows, width), tile = x.shape, tiles.row_tile(x.shape[1])
-    grid = min(triton.cdiv(rows, tile[0]), _PARTS), triton.cdiv(width, tile[1])
+    grid = min(cdiv(rows, tile[0]), _PARTS), cdiv(width, tile[1])
     parts = gamma.new_empty(grid[0], 2, width)
-    with tiles.on_device(x):
-        column_sums_kernel[grid](rows, width, x, grad, stats, gamma, *others, parts, *tile)
+    launch(column_sums_kernel, grid, rows, width, x, grad, stats, gamma, *others, parts, *tile)
     return parts
 
 
 def statistics(x: Tensor, parts: Tensor | None, *others: Any) -> None:
     *running, momentum, eps, stats = others
     count, cols = 0 if parts is None else len(parts), 512 if tiles.INTERPRETED else 8
-    with tiles.on_device(x):
-        statistics_kernel[(triton.cdiv(x.shape[1], cols),)](
-            *x.shape, count, x, parts, *running, float_bits(momentum), float_bits(eps), stats, _PARTS, cols
-        )
+    arguments = *x.shape, count, x, parts, *running, float_bits(momentum), float_bits(eps), stats
+    launch(statistics_kernel, (cdiv(x.shape[1], cols),), *arguments, _PARTS, cols)
 
 
 def normalise(x: Tensor, *others: Any) -> None:
-    (rows, width), tile = x.shape, tiles.row_tile(x.shape[1])
-    with tiles.on_device(x):
-        normalise_kernel[triton.cdiv(rows, tile[0]), triton.cdiv(width, tile[1])](rows, width, x, *others, *tile)
+    tiles.over_matrix(normalise_kernel, *x.shape, x, *others)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import narrowed, number
+from graphadv_kernels.runtime.triton_driver import cdiv, launch
 
 
 @triton.jit(do_not_specialize=["rows", "scale"])
@@ -45,7 +46,4 @@ def softmax_kernel(
 def softmax(logits: Tensor, scale: float, *others: Tensor | None) -> None:
     rows, width = logits.shape
     tile = tiles.row_tile(width)
-    with tiles.on_device(logits):
-        softmax_kernel[(triton.cdiv(rows, tile[0]),)](
-            rows, width, logits, tiles.float_bits(scale), *others, *tile, num_warps=8
-        )
+    launch(softmax_kernel, (cdiv(rows, tile[0]),), rows, width, logits, tiles.float_bits(scale), *others, *tile)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphadv_kernels.runtime import tiles
-from graphadv_kernels.runtime.tiles import narrowed, number, pair_bits
+from graphadv_kernels.runtime.tiles import matrix_tile, narrowed, number, pair_bits
 
 
 @triton.jit(do_not_specialize=["rows", "first_row", "drop", "scale", "key"])
@@ -15,9 +15,7 @@ def activate_kernel(
     REAL: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = scale · relu(x + bias + addend), or 0 where dropped or gate ≤ 0. A program owns ROWS × COLS."""
-    tile, per_row = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLS)
-    row = tile // per_row * ROWS + tl.arange(0, ROWS)[:, None]
-    col = tile % per_row * COLS + tl.arange(0, COLS)[None, :]
+    row, col = matrix_tile(width, ROWS, COLS)
     at, live = row * width + col, (row < rows) & (col < width)
     value = tl.load(x + at, live, other=0).to(REAL)
     if bias is not None:
@@ -37,10 +35,5 @@ def activate(
     x: Tensor, out: Tensor, bias: Tensor | None, addend: Tensor | None, gate: Tensor | None, relu: bool, drop: int,
     scale: float, key: int, first_row: int,
 ) -> None:  # fmt: skip
-    rows, width = x.shape
-    tile_rows, cols = tiles.row_tile(width)
-    with tiles.on_device(x):
-        activate_kernel[(triton.cdiv(rows, tile_rows) * triton.cdiv(width, cols),)](
-            rows, width, x, out, bias, addend, gate, drop, tiles.float_bits(scale), key, first_row, relu,
-            tiles.real_type(x), tile_rows, cols,
-        )  # fmt: skip
+    noise = drop, tiles.float_bits(scale), key, first_row
+    tiles.over_matrix(activate_kernel, *x.shape, x, out, bias, addend, gate, *noise, relu, tiles.real_type(x))

@@ -60,9 +60,8 @@ def fill_factors(csr: CSR, scores: Tensor, weight: Tensor | None, out: Tensor) -
     heads = scores.shape[1]
     sums = scores.new_empty(csr.rows, heads), scores.new_empty(csr.rows, heads)
     partials = tiles.scratch(csr, scores, heads)
-    with tiles.on_device(scores):
-        for phase in range(3):
-            arguments = csr.eid, scores, weight, *sums, partials, out, phase, EXPONENT_LIMIT
-            tiles.over_heads(edge_softmax_kernel, csr, heads, *arguments)
-            if phase < 2:
-                tiles.join(csr, partials, sums[phase], maximum=phase == 0)
+    for phase in range(3):
+        arguments = csr.eid, scores, weight, *sums, partials, out, phase, EXPONENT_LIMIT
+        tiles.over_heads(edge_softmax_kernel, csr, heads, *arguments)
+        if phase < 2:
+            tiles.join(csr, partials, sums[phase], maximum=phase == 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from graphadv_kernels.graph.csr import PIECE_EDGES, spare_pieces
 from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import count_below
+from graphadv_kernels.runtime.triton_driver import cdiv, launch
 
 WINDOW = 128  # consecutive rows that the schedule orders by length
 SORTED_AT_ONCE = 1 << 22  # edges
@@ -131,8 +132,7 @@ def schedule(ptr: Tensor, edges: int, max_degree: int | None) -> Tensor:
     """The `plan` of a CSR, in one launch."""
     rows, spare = len(ptr) - 1, spare_pieces(edges, max_degree)
     plan = ptr.new_empty((rows + 2 * spare, 4))
-    with tiles.on_device(ptr):
-        schedule_kernel[(triton.cdiv(max(rows, spare), WINDOW),)](
-            ptr, rows, spare, plan, PIECE_EDGES, WINDOW, num_warps=16
-        )
+    launch(
+        schedule_kernel, (cdiv(max(rows, spare), WINDOW),), ptr, rows, spare, plan, PIECE_EDGES, WINDOW, num_warps=16
+    )
     return plan

@@ -14,20 +14,21 @@ from torch import Tensor
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import edge_ids, narrowed, store_sum
+from graphadv_kernels.runtime.triton_driver import cdiv, launch, next_power_of_2
 
 _PART = 512 if tiles.INTERPRETED else 128  # columns
 
 
 def column_parts(width: int) -> tuple[int, int]:
     """The number of parts of a row, and the columns of each."""
-    features = min(triton.next_power_of_2(width), _PART)
-    return triton.cdiv(width, features), features
+    features = min(next_power_of_2(width), _PART)
+    return cdiv(width, features), features
 
 
 def _shape(features: int, pairs: int) -> dict[str, int]:
     """Eight values for each thread, as a step holds several such tiles at once."""
     if tiles.INTERPRETED:
-        return {"PIECES": min(triton.next_power_of_2(pairs), max(4096 // features, 1)), "EDGES": 64}
+        return {"PIECES": min(next_power_of_2(pairs), max(4096 // features, 1)), "EDGES": 64}
     slots = min(max(1024 // features, 1), 64)
     return {"PIECES": max(slots // 4, 1), "EDGES": min(slots, 4), "num_warps": max(features // 256, 4), **_registers()}
 
@@ -48,9 +49,8 @@ def over_rows(kernel: Any, csr: CSR, heads: int, features: int, *arguments: Any,
     plan, count = (csr.plan[pieces:], tiles.split_count(csr)) if joins else (csr.plan, pieces)
     if count:
         shape = _shape(features, count * heads)
-        with tiles.on_device(plan):
-            grid = (triton.cdiv(count * heads, shape["PIECES"]),)
-            kernel[grid](plan, count, *arguments, HEADS=heads, FEATURES=features, **shape)
+        grid = (cdiv(count * heads, shape["PIECES"]),)
+        launch(kernel, grid, plan, count, *arguments, HEADS=heads, FEATURES=features, **shape)
 
 
 def scratch_for(csr: CSR, out: Tensor | None) -> Any:
@@ -60,10 +60,9 @@ def scratch_for(csr: CSR, out: Tensor | None) -> Any:
 
 def join_all(csr: CSR, *pairs: tuple[Tensor, Tensor | None]) -> None:
     """Add up the split rows of each (partials, out)."""
-    with tiles.on_device(csr.ptr):
-        for partials, out in pairs:
-            if out is not None:
-                tiles.join(csr, partials, out)
+    for partials, out in pairs:
+        if out is not None:
+            tiles.join(csr, partials, out)
 
 
 @triton.jit

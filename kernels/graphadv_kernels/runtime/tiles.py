@@ -4,7 +4,6 @@ Functions that Triton compiles annotate tensors and run-time numbers as `tl.tens
 """
 
 import struct
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,16 +13,12 @@ from torch import Tensor
 
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.backends import sum_dtype
-from graphadv_kernels.runtime.triton_driver import INTERPRETED
+from graphadv_kernels.runtime.triton_driver import INTERPRETED, cdiv, launch, next_power_of_2
 
 # The interpreter's time goes with the number of programs and steps, so there tiles are large.
 SCALAR_TILE = {"PIECES": 256, "EDGES": 64} if INTERPRETED else {"PIECES": 32, "EDGES": 8}
 FLAT_TILE = 1 << 15 if INTERPRETED else 1024
-
-
-def on_device(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current GPU, which need not be the tensor's."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+_TRUNCATES = tl.constexpr(INTERPRETED)
 
 
 def real_type(tensor: Tensor) -> Any:
@@ -37,31 +32,45 @@ def float_bits(value: float) -> int:
 
 def row_tile(width: int) -> tuple[int, int]:
     """Rows and columns of a tile of FLAT_TILE elements of a matrix."""
-    cols = min(triton.next_power_of_2(width), FLAT_TILE)
+    cols = min(next_power_of_2(width), FLAT_TILE)
     return FLAT_TILE // cols, cols
 
 
-@triton.jit(do_not_specialize=["rows", "width", "stride"])
+def over_matrix(kernel: Any, rows: int, width: int, *arguments: Any) -> None:
+    """Launch a kernel that takes `rows` and `width` first, and ROWS and COLS last, and calls `matrix_tile`."""
+    tile = row_tile(width)
+    launch(kernel, (cdiv(rows, tile[0]) * cdiv(width, tile[1]),), rows, width, *arguments, *tile)
+
+
+@triton.jit
+def matrix_tile(width: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple:
+    """This program's rows, as a 64-bit column, and its columns."""
+    tile, per_row = tl.program_id(0), tl.cdiv(width, COLS)
+    row = (tile // per_row).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    return row, tile % per_row * COLS + tl.arange(0, COLS)[None, :]
+
+
+@triton.jit(do_not_specialize=["rows"])
 def combine_kernel(
-    x: tl.tensor, weights: tl.tensor, rows: tl.tensor, width: tl.tensor, stride: tl.tensor, out: tl.tensor,
-    PLANES: tl.constexpr, REAL: tl.constexpr, BLOCK: tl.constexpr,
+    rows: tl.tensor, stride: tl.tensor, x: tl.tensor, weights: tl.tensor, width: tl.tensor, out: tl.tensor,
+    PLANES: tl.constexpr, REAL: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`x` is PLANES × rows × width, and `out` is rows × stride. A program owns BLOCK values of `out`."""
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, col, summed = at // stride, at % stride, tl.zeros((BLOCK,), REAL)
+    """`x` is PLANES × rows × width, and `out` is rows × stride. A program owns ROWS × COLS of `out`."""
+    row, col = matrix_tile(stride, ROWS, COLS)
+    summed = tl.zeros((ROWS, COLS), REAL)
     for plane in tl.static_range(PLANES):
         value = tl.load(
             x + (row + plane * tl.cast(rows, tl.int64)) * width + col, (row < rows) & (col < width), other=0
         )
         summed += value.to(REAL) * (1 if weights is None else tl.load(weights + plane).to(REAL))
-    tl.store(out + at, narrowed(summed, out), row < rows)
+    tl.store(out + row * stride + col, narrowed(summed, out), (row < rows) & (col < stride))
 
 
 def combine(x: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
     """out = Σ weights[k] · x[k], or `x` itself, with the rows cut or padded by zeros to its width."""
     weights, planes = (None, 1) if weights is None else (weights.contiguous(), len(weights))
-    sizes = out.shape[:-1].numel(), x.shape[-1], out.shape[-1]
-    over_values(combine_kernel, out.numel(), x.contiguous(), weights, *sizes, out, planes, real_type(x))
+    size = out.shape[:-1].numel(), out.shape[-1]
+    over_matrix(combine_kernel, *size, x.contiguous(), weights, x.shape[-1], out, planes, real_type(x))
     return out
 
 
@@ -85,18 +94,14 @@ def piece_count(csr: CSR) -> int:
 
 def over_values(kernel: Any, count: int, first: Tensor, *arguments: Any) -> None:
     """Launch a kernel whose programs each own BLOCK of `count` values."""
-    if count:
-        with on_device(first):
-            kernel[(triton.cdiv(count, FLAT_TILE),)](first, *arguments, BLOCK=FLAT_TILE, num_warps=8)
+    launch(kernel, (cdiv(count, FLAT_TILE),), first, *arguments, BLOCK=FLAT_TILE, num_warps=8)
 
 
 def over_pieces(kernel: Any, csr: CSR, *arguments: Any, heads: int = 1, **constants: int) -> None:
     """Launch a kernel with one number for each edge and head. It takes the plan first, and PIECES and EDGES last."""
     pieces = piece_count(csr)
-    if pieces * heads:
-        with on_device(csr.ptr):
-            grid = (triton.cdiv(pieces * heads, SCALAR_TILE["PIECES"]),)
-            kernel[grid](csr.plan, pieces, *arguments, **constants, **SCALAR_TILE)
+    grid = (cdiv(pieces * heads, SCALAR_TILE["PIECES"]),)
+    launch(kernel, grid, csr.plan, pieces, *arguments, **constants, **SCALAR_TILE)
 
 
 def over_heads(kernel: Any, csr: CSR, heads: int, *arguments: Any) -> None:
@@ -160,8 +165,8 @@ def edge_ids(eid: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrowed(value: tl.tensor, pointer: tl.tensor) -> tl.tensor:
-    """`value` in the type of `pointer`. bf16 is rounded by hand, as the interpreter truncates."""
-    if pointer.dtype.element_ty == tl.bfloat16:
+    """`value` in the type of `pointer`. The interpreter would truncate to bf16, so there it is rounded by hand."""
+    if _TRUNCATES and pointer.dtype.element_ty == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True)
         bits = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -222,8 +227,6 @@ def join_kernel(
 
 def join(csr: CSR, partials: Tensor, out: Tensor, maximum: bool = False) -> None:
     width, hubs = partials.shape[1], split_count(csr)
-    features = min(triton.next_power_of_2(width), 4096 if INTERPRETED else 256)
-    if hubs:
-        join_kernel[(hubs, triton.cdiv(width, features))](
-            csr.plan, piece_count(csr), partials, out, width, maximum, 8, features
-        )
+    features = min(next_power_of_2(width), 4096 if INTERPRETED else 256)
+    grid = hubs, cdiv(width, features)
+    launch(join_kernel, grid, csr.plan, piece_count(csr), partials, out, width, maximum, 8, features)

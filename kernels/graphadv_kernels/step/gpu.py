@@ -96,10 +96,9 @@ def graph_step(
     key: int, corners: bool, degree: Tensor,
 ) -> None:  # fmt: skip
     partials = tiles.scratch(incoming, weight, 1)
-    with tiles.on_device(weight):
-        tiles.over_pieces(
-            graph_step_kernel, incoming, incoming.col, mirror, weight, clean, grad, degree_grad,
-            float_bits(eps), eps_each, float_bits(fraction), float_bits(upper), key, degree,
-            partials, corners,
-        )  # fmt: skip
-        tiles.join(incoming, partials, degree)
+    tiles.over_pieces(
+        graph_step_kernel, incoming, incoming.col, mirror, weight, clean, grad, degree_grad,
+        float_bits(eps), eps_each, float_bits(fraction), float_bits(upper), key, degree,
+        partials, corners,
+    )  # fmt: skip
+    tiles.join(incoming, partials, degree)
