@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -31,3 +32,12 @@ def test_nan_and_second_derivative(fused):
     broken = logits.detach().float()
     broken[2, 3] = torch.nan
     assert cross_entropy(broken, wanted, fused.backend).isnan()
+
+
+@pytest.mark.parametrize("width", [3, 40])
+def test_a_row_of_nan_or_huge_logits_leaves_its_neighbours_alone(fused, width):
+    logits = torch.randn(2000, width, device=fused.device)
+    logits[1::4], logits[3::4, 0] = torch.nan, 1e30
+    found, entropy = sharpened(logits, 0.5, fused.backend)
+    expected = (2 * logits[::2].double()).softmax(1)
+    assert_all_close([found[::2], entropy[::2]], [expected, torch.special.entr(expected).sum(1)], found.dtype)
