@@ -21,6 +21,14 @@ def test_matches_pyg(target, name, heads):
     assert_all_close(actual, expected)
 
 
+@pytest.mark.parametrize("heads", [1, 4, 47])
+def test_a_hub_keeps_its_precision_in_fp32(heads):
+    edges = 100_000
+    scores = torch.randn(edges, heads)
+    graph = Graph(torch.stack([torch.arange(edges), torch.zeros(edges, dtype=torch.long)]), edges)
+    torch.testing.assert_close(edge_softmax(graph, scores).double(), scores.double().softmax(0), rtol=5e-6, atol=0)
+
+
 def test_weight_zero_is_a_missing_edge_even_with_a_huge_score(target):
     graph = Graph(torch.tensor([[0, 1, 2, 0], [3, 3, 3, 1]], device=target.device), 4, target.backend)
     scores, weight = torch.tensor([[1e4, 0, 0, 5], [0, 1, 3, 0]], device=target.device)

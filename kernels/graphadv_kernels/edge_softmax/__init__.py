@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphadv_kernels.aggregate import Adjacency, check_values
@@ -50,9 +51,9 @@ def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weight, factors = ctx.saved_tensors
     own = grad * factors
-    shared = factors * broadcast_rows(sum_rows(own, *ctx.rows), *ctx.rows)
-    dscores = own - (shared if weight is None else shared * weight[:, None])
-    return dscores, -shared.sum(1) if ctx.needs_input_grad[1] else None, None, None
+    sums = broadcast_rows(sum_rows(own, *ctx.rows), *ctx.rows)
+    dscores = torch.addcmul(own, factors, sums if weight is None else sums * weight[:, None], value=-1)
+    return dscores, -(factors * sums).sum(1) if ctx.needs_input_grad[1] else None, None, None
 
 
 factors_op = Operator("edge_softmax", _factors, lambda scores, *_: scores.new_empty(scores.shape), _save, _backward)

@@ -1,6 +1,5 @@
 """The edge softmax in Numba."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,39 +10,48 @@ from graphadv_kernels.edge_softmax.reference import EXPONENT_LIMIT
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.launcher import Int32s, Reals, kernel, task_count
 from graphadv_kernels.runtime.tasks import task_rows
-from graphadv_kernels.runtime.vectors import given
+from graphadv_kernels.runtime.vectors import BLOCK, exp, given, load, store, where, zeros
+
+_RUN = 1024  # edges that are summed apart, so that a hub's sum keeps its precision
 
 
 @kernel
-def _factors(dtype: torch.dtype) -> Callable[..., None]:
-    """A task owns a range of targets: their maximum, their sum and their edges' attention."""
-    real, limit = np.float64 if dtype == torch.float64 else np.float32, EXPONENT_LIMIT
+def _factors(dtype: torch.dtype, width: int) -> Callable[..., None]:
+    """A task owns a range of targets. It takes `width` heads at a time, and the last of them may overlap."""
+    limit = EXPONENT_LIMIT
 
     def body(
         task: int, tasks: int, ptr: Int32s, eid: Int32s, rows: int, heads: int, scores: Reals, weight: Reals, out: Reals
     ) -> None:
-        nothing = real(-np.inf)
+        zero = zeros(scores, width)
         for row in range(*task_rows(ptr, rows, task, tasks)):
-            for head in range(heads):
-                top, total = nothing, 0.0
-                for slot in range(ptr[row], ptr[row + 1]):
+            start, end = ptr[row], ptr[row + 1]
+            for first in range(0, heads, width):
+                head, top, total = min(first, heads - width), zero - np.inf, zero
+                for slot in range(start, end):
                     edge = eid[slot] if given(eid) else slot
                     if not given(weight) or weight[edge] != 0:
-                        top = max(top, scores[edge * heads + head])
-                top = real(0) if top == nothing else top
-                for slot in range(ptr[row], ptr[row + 1]):
-                    edge = eid[slot] if given(eid) else slot
-                    gap = scores[edge * heads + head] - top
-                    term = math.exp(real(limit) if gap > limit else gap)
-                    out[edge * heads + head] = term
-                    total += term * weight[edge] if given(weight) else term
-                inverse = real(0 if total == 0 else 1 / total)
-                for slot in range(ptr[row], ptr[row + 1]):
-                    out[(eid[slot] if given(eid) else slot) * heads + head] *= inverse
+                        score = load(scores, edge * heads + head, width)
+                        top = where(score > top, score, top)
+                top = where(top == -np.inf, 0, top)
+                for run in range(start, end, _RUN):
+                    summed = zero
+                    for slot in range(run, min(run + _RUN, end)):
+                        edge = eid[slot] if given(eid) else slot
+                        gap = load(scores, edge * heads + head, width) - top
+                        term = exp(where(gap > limit, limit, gap))
+                        store(out, edge * heads + head, term)
+                        summed += term * weight[edge] if given(weight) else term
+                    total += summed
+                inverse = where(total == 0, 0, 1 / total)
+                for slot in range(start, end):
+                    at = (eid[slot] if given(eid) else slot) * heads + head
+                    store(out, at, load(out, at, width) * inverse)
 
     return body
 
 
 def fill_factors(csr: CSR, scores: Tensor, weight: Tensor | None, out: Tensor) -> None:
-    tasks = task_count(16 * scores.numel())
-    _factors(scores.dtype)(tasks, csr.ptr, csr.eid, csr.rows, scores.shape[1], scores, weight, out)
+    heads = scores.shape[1]
+    body = _factors(scores.dtype, min(max(heads, 1), BLOCK))
+    body(task_count(8 * scores.numel()), csr.ptr, csr.eid, csr.rows, heads, scores, weight, out)
