@@ -108,9 +108,8 @@ def _row_sum(dtype: torch.dtype) -> Callable[..., None]:
         task: int, tasks: int, ptr: Int32s, eid: Int32s, rows: int, heads: int, values: Reals,
         factors: Reals, out: Reals,
     ) -> None:  # fmt: skip
-        first, stop = task_rows(ptr, rows, task, tasks)
-        for head in range(heads):
-            for row in range(first, stop):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
+            for head in range(heads):
                 summed = 0.0
                 for slot in range(ptr[row], ptr[row + 1]):
                     if given(eid):
@@ -130,9 +129,8 @@ def _broadcast(dtype: torch.dtype) -> Callable[..., None]:
         task: int, tasks: int, ptr: Int32s, eid: Int32s, rows: int, heads: int, values: Reals,
         out: Reals,
     ) -> None:  # fmt: skip
-        first, stop = task_rows(ptr, rows, task, tasks)
-        for head in range(heads):
-            for row in range(first, stop):
+        for row in range(*task_rows(ptr, rows, task, tasks)):
+            for head in range(heads):
                 value = values[row * heads + head]
                 for slot in range(ptr[row], ptr[row + 1]):
                     out[(eid[slot] if given(eid) else slot) * heads + head] = value
