@@ -11,7 +11,7 @@ from graphadv.data.dataset import Dataset
 from graphadv.loaders.base import pick
 from graphadv.registry import MODELS, part
 from graphadv.settings import Settings
-from graphadv.training.devices import has_bf16
+from graphadv.training.devices import gains_from_bf16
 from graphadv.training.footprint import choose_batch_size
 from graphadv.training.ranks import Ranks
 from graphadv_kernels.runtime.backends import resolve_backend
@@ -155,7 +155,7 @@ def _precision(settings: Settings, dataset: Dataset) -> str:
     # Against an unsharpened target, the whole signal is the perturbation's effect, which rounding hides.
     sharpened = settings.temperature < 1 and settings.task != "regression" and settings.supervised
     suited = large and (sharpened or settings.lam == 0) and dataset.dtype != torch.float64
-    suited = suited and settings.model_type.built_in and has_bf16(settings.device)
+    suited = suited and settings.model_type.built_in and gains_from_bf16(settings.device, settings.backend)
     return "bf16" if suited and _offset(dataset) <= _BF16_OFFSET else "full"
 
 

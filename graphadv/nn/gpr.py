@@ -143,7 +143,9 @@ class GPR(BuiltIn):
 
     def node_outputs(self, view: View) -> Tensor:
         out = self.adjacency(view).hops(view.encoded.passed, self.hop_weights, "row", True)
-        return out if self.prior is None else self.prior(out, sizes(view.encoded.mass, view.graph.adjacency))
+        if self.prior is None:
+            return out
+        return self.prior(out, sizes(view.encoded.mass, view.graph.adjacency), view.adjacency.graph.backend)
 
     def task_loss(self, loss: Loss, out: Tensor, view: View) -> Tensor:
         """Through the hops, a poisoned edge teaches a neighbour the wrong label. The MLP's own loss sees no edge."""

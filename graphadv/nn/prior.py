@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from graphadv.batch import cached
 from graphadv.nn.features import SparseFeatures
 from graphadv_kernels import Adjacency, aggregate
+from graphadv_kernels.dense import dense
 from graphadv_kernels.runtime.backends import widened
 from graphadv_kernels.runtime.dispatch import is_plain
 
@@ -61,6 +62,5 @@ class SizePrior(nn.Module):
         offset = count.double().log() - ((center + means / 2) * slope.t()).sum(1)
         return torch.cat([slope, offset[None] - offset.mean()])
 
-    def forward(self, out: Tensor, sizes: Tensor) -> Tensor:
-        """Adds to `out` in place."""
-        return out.addmm_(sizes.to(out.dtype), self.weight.to(out.dtype))
+    def forward(self, out: Tensor, sizes: Tensor, backend: str) -> Tensor:
+        return dense(sizes.to(out.dtype), self.weight.t(), backend=backend, addend=out)

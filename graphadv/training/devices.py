@@ -18,10 +18,11 @@ def choose_device(given: Any) -> torch.device:
         raise ValueError(f"device {given!r} cannot be used: {error}") from None
 
 
-def has_bf16(device: torch.device) -> bool:
+def gains_from_bf16(device: torch.device, backend: str) -> bool:
+    """On any CPU, our kernels move half the bytes. Torch's operators need bf16 instructions."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device.type == "cpu" and backend != "reference"
 
 
 def seed_torch(device: torch.device, seed: int) -> None:

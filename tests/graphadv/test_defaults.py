@@ -60,7 +60,6 @@ def test_an_outlier_or_columns_in_other_units_do_not_drown_the_rest(where, facto
 @pytest.mark.parametrize(("factor", "offset", "expected"), [(1, 0, "bf16"), (0, 0.3, "bf16"), (1, 2020, "full")])
 def test_bf16_is_not_picked_where_it_would_round_a_column_away(factor, offset, expected, monkeypatch):
     monkeypatch.setattr("graphadv.presets._BF16_FROM", 0)
-    monkeypatch.setattr("graphadv.presets.has_bf16", lambda device: True)
     data = changed(DATA, x=torch.Tensor.float)
     data.x[:, 2] = factor * data.x[:, 2] + offset
     assert train(data, epochs=1).settings["precision"] == expected

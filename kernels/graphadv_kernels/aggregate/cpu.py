@@ -10,6 +10,7 @@ from torch import Tensor
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime.copies import padded
 from graphadv_kernels.runtime.launcher import Int32s, Reals, Stored, kernel, task_count
+from graphadv_kernels.runtime.matmul import matmul
 from graphadv_kernels.runtime.pairs import evens_first, in_order
 from graphadv_kernels.runtime.rows import edges_ahead
 from graphadv_kernels.runtime.tasks import task_range, task_rows
@@ -194,7 +195,7 @@ def combine(x: Tensor, weights: Tensor | None, out: Tensor) -> Tensor:
     """out = Σ weights[k] · x[k], or `x` itself. On a CPU the widths are the same."""
     if weights is None:
         return out.copy_(x)
-    torch.mm(weights[None].to(x.dtype), x.flatten(1), out=out.view(1, -1))  # given `out`, autocast leaves it alone
+    matmul(weights[None].to(x.dtype), x.flatten(1), out.view(1, -1))
     return out
 
 

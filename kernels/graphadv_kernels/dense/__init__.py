@@ -16,6 +16,7 @@ from torch import Tensor
 from graphadv_kernels.dense import reference
 from graphadv_kernels.runtime.backends import bodies, sum_dtype, widened
 from graphadv_kernels.runtime.dispatch import is_plain, two_way_backward
+from graphadv_kernels.runtime.matmul import is_widened, matmul
 from graphadv_kernels.runtime.memory import empty
 from graphadv_kernels.runtime.torch_private import onednn_linear
 
@@ -65,10 +66,12 @@ def dense(
 
 def _chunks(backend: str, first: Tensor, *others: Any) -> Iterable[tuple[Any, ...]]:
     """The number of a chunk's first row, and its rows of each tensor."""
-    if backend != "cpu" or first.nbytes <= _CHUNK_BYTES:
-        return [(0, first, *others)]
-    rows = max(_CHUNK_BYTES // first[0].nbytes, 512)
-    tensors, starts = (first, *others), range(0, len(first), rows)
+    tensors = first, *others
+    size = max(t.nbytes for t in tensors if t is not None) if is_widened(first) else first.nbytes
+    if backend != "cpu" or size <= _CHUNK_BYTES:
+        return [(0, *tensors)]
+    rows = max(_CHUNK_BYTES * len(first) // size, 512)
+    starts = range(0, len(first), rows)
     return ((at, *(None if t is None else t[at : at + rows] for t in tensors)) for at in starts)
 
 
@@ -88,7 +91,7 @@ def _product(x: Tensor, weight: Tensor, out: Tensor, backend: str) -> Tensor:
     """x · weightᵀ, which is either `out` or a temporary."""
     if _wide_fp32(x, backend) and x.numel() * len(weight) > 1 << 23:
         return onednn_linear(x, weight)
-    return torch.mm(x, weight.t(), out=out)
+    return matmul(x, weight.t(), out)
 
 
 def _dense(x: Tensor, weight: Tensor | None, bias: Any, addend: Any, relu: bool, noise: Any, backend: str) -> Tensor:
@@ -163,7 +166,8 @@ def _fused_backward(ctx: Any, grad: Tensor, x: Any, weight: Any, out: Any) -> tu
         if rows is not None and wide:
             term, sums = body.gradients(part, None, (0, 1, 0), rows.contiguous(), weight, None)
         else:
-            term, sums = None if rows is None else part.t() @ rows, part.sum(0) if wants_bias else None
+            term = None if rows is None else matmul(part.t(), rows, weight.new_empty(weight.shape))
+            sums = part.sum(0) if wants_bias else None
         dweight = None if term is None else added(dweight, term)
         dbias = added(dbias, sums) if wants_bias else None
     return dx, dweight, dbias, daddend
