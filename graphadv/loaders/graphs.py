@@ -41,7 +41,7 @@ class GraphBatches(Loader):
         def own() -> tuple[Tensor, ...]:
             shard = ids.tensor_split(self.ranks.size)[self.ranks.rank]
             parts = shard.split(4 * (self.settings.batch_size or len(ids))) if len(shard) else ()
-            return tuple(model.predict(self.pack(part).deliver(self)).output for part in parts)
+            return tuple(model.predict(self.pack(part).deliver(self, final)).output for part in parts)
 
         return torch.cat([out for outputs in self.ranks.each(own) for out in outputs]).to(self.device)
 

@@ -69,14 +69,16 @@ class Packed(NamedTuple):
     members: Graph | None = None
     hops: Hops | None = None
 
-    def deliver(self, loader: Loader) -> GraphBatch:
+    def deliver(self, loader: Loader, final: bool = False) -> GraphBatch:
+        """The `final` scores are taken in full precision."""
         (base, merge, unweighted, eps), edges = self.coalesced, self.edges
         device, backend, hops = loader.device, loader.model.backend, self.hops
         assert merge is not None
         base = base.to(device, backend)
         given = base[:2] if edges.coalesced else (edges.graph.to(device, backend), moved(edges.weight, device))
         x, attr, batch = (moved(t, device) for t in (self.x, edges.attr, self.batch))
-        graph = loader.training_graph(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
+        make = loader.graph if final else loader.training_graph
+        graph = make(x, given[0], given[1] if edges.weighted else None, attr, batch, as_given=True)
         adjacency = Adjacency(base.graph, base.weight)
         return replace(
             graph, adjacency=CachedAdjacency(adjacency, graph.x) if loader.model.built_in else adjacency,

@@ -68,7 +68,8 @@ class BuiltIn(Model):
         quantities = config.standardise and not config.featureless and not config.categories
         self.standardiser = Standardiser(first) if quantities else None
         if config.graph_level:
-            self.head = nn.Sequential(nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, config.outputs))
+            layers = nn.Linear(2 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, config.outputs)
+            self.head: Any = nn.Sequential(*layers)
         self.center = nn.Buffer(torch.zeros(config.probe or config.outputs))  # the labels' units, or the calibration
         self.spread = nn.Buffer(torch.ones(config.probe or config.outputs))
 
@@ -176,7 +177,11 @@ class BuiltIn(Model):
 
     def propagate(self, view: View) -> Tensor:
         out = self.node_outputs(view)
-        return self.head(view.graph.pooled(out)) if self.config.graph_level else out
+        if not self.config.graph_level:
+            return out
+        (first, _, last), backend = self.head, view.adjacency.graph.backend
+        out = linear(view.graph.pooled(out), first.weight, first.bias, backend, True)
+        return linear(out, last.weight, last.bias, backend)
 
 
 def _categories(name: str, codes: Tensor | None) -> list[int] | None:

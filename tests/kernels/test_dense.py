@@ -42,6 +42,20 @@ def test_product_of_many_rows(rows, columns, width, added):
     assert torch.equal(dense(x, weight, bias, True, backend="cpu"), F.linear(x, weight, bias).relu())
 
 
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize(("columns", "width"), [(300, 7), (7, 300)])
+def test_bf16_in_chunks_with_or_without_its_instructions(columns, width, native, monkeypatch):
+    monkeypatch.setattr("graphadv_kernels.runtime.matmul._NATIVE_BF16", native)
+    monkeypatch.setattr("graphadv_kernels.dense._CHUNK_BYTES", 1 << 12)
+    tensors = [torch.randint(-1, 2, shape).float() for shape in ((1500, columns), (width, columns), (width,))]
+
+    def run(backend, dtype):
+        torch.manual_seed(1)
+        return with_gradients(lambda *t: dense(*t, True, 0.5, backend), *(t.to(dtype) for t in tensors))
+
+    assert_all_close(run("cpu", torch.bfloat16), run("reference", torch.float32), torch.bfloat16)
+
+
 def test_a_weight_of_another_width_is_refused(target):
     with pytest.raises(ValueError, match="takes 4 columns"):
         dense(torch.ones(2, 3, device=target.device), torch.ones(5, 4, device=target.device), backend=target.backend)
