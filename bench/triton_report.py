@@ -49,11 +49,14 @@ def _graph() -> Graph:
     return Graph(edge_index[:, edge_index[1].argsort()], 64).to("cpu", "triton")
 
 
-def _call_aggregate(cases: Iterable[tuple[torch.dtype, int]]) -> None:
-    graph = _graph()
-    for dtype, width in cases:
+def _call_aggregate(cases: Iterable[tuple[torch.dtype, int]], shapes: int) -> None:
+    from graphadv_kernels.aggregate import gpu
+
+    graph, space = _graph(), gpu.tile_shapes
+    for (dtype, width), choice in itertools.product(cases, range(shapes)):
         x, weight = torch.ones(64, width, dtype=dtype, requires_grad=True), torch.ones(1024, requires_grad=True)
-        aggregate(graph, x, weight, "sym", True).sum().backward()
+        with mock.patch.object(gpu, "tile_shapes", lambda *kind, at=choice: space(*kind)[at:]):
+            aggregate(graph, x, weight, "sym", True).sum().backward()
 
 
 def _call_messages(dtype: torch.dtype, heads: int, width: int, scores: Iterable[str]) -> None:
@@ -76,8 +79,8 @@ def _call_messages(dtype: torch.dtype, heads: int, width: int, scores: Iterable[
 
 
 def _call_every_width() -> None:
-    """Widths share compiled kernels, so these are about a hundred."""
-    _call_aggregate(itertools.product((torch.float32, torch.bfloat16), range(3, 513)))
+    """Widths share compiled kernels, so these are a few hundred."""
+    _call_aggregate(itertools.product((torch.float32, torch.bfloat16), range(3, 513)), 3)
 
 
 def _call_everything(thorough: bool) -> None:
@@ -85,7 +88,7 @@ def _call_everything(thorough: bool) -> None:
     graph, cases = _graph(), [(torch.bfloat16, 47), (torch.float32, 256)]
     if thorough:
         cases += [(torch.float32, 7), (torch.float16, 64), (torch.float32, 1024), (torch.float64, 16)]
-    _call_aggregate(cases)
+    _call_aggregate(cases, 3 if thorough else 1)
     for dtype, width in cases if thorough else [(torch.float32, 16)]:
         _call_messages(dtype, 4, width, ("additive", "gatv2", "dot") if thorough else ("gatv2",))
     for dtype, width in cases:
@@ -156,7 +159,7 @@ def describe(kernel: Any) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.triton_report", description=__doc__)
     parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("--quick", action="store_true", help="fewer widths and types")
+    parser.add_argument("--quick", action="store_true", help="fewer widths, types and tile shapes")
     parser.add_argument("--widths", action="store_true", help="only aggregate, at every width from 3 to 512")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

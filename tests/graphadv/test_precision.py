@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from torch_geometric.data import Batch, Data
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_geometric.data import Batch, Data
 
 from tests.test_on_a_pretend_gpu import DATA, GRAPHS, RUNS, train
 

@@ -1,6 +1,7 @@
 """Aggregation in Triton."""
 
 from functools import cache
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -9,10 +10,11 @@ from torch import Tensor
 from graphadv_kernels.graph.csr import CSR
 from graphadv_kernels.runtime import tiles
 from graphadv_kernels.runtime.tiles import aligned, combine, edge_ids, read_heads, store_sum
-from graphadv_kernels.runtime.triton_driver import cdiv, launch, next_power_of_2
+from graphadv_kernels.runtime.triton_driver import Tuned, cdiv, gpu_model, launch, next_power_of_2
 
 __all__ = ["broadcast", "combine", "row_sum", "spmm"]
 _MAX_FEATURES = 2048 if tiles.INTERPRETED else 512  # of one launch
+_TUNING_EDGES = 1 << 18  # a smaller graph is bound by launches, and takes the first shape
 
 
 @triton.jit(do_not_specialize=["pieces", "vectors", "odd_width"])
@@ -21,7 +23,7 @@ def spmm_kernel(
     x: tl.tensor, weight: tl.tensor, row_scale: tl.tensor, col_scale: tl.tensor, loops: tl.tensor,
     out: tl.tensor, out_partials: tl.tensor, partner: tl.tensor, edge_dot: tl.tensor,
     loop_dot: tl.tensor, flow: tl.tensor, flow_partials: tl.tensor, vectors: tl.tensor, odd_width: tl.tensor,
-    HEADS: tl.constexpr, OFFSET: tl.constexpr, REAL: tl.constexpr, DOTS: tl.constexpr,
+    HEADS: tl.constexpr, OFFSET: tl.constexpr, REAL: tl.constexpr, GPU: tl.constexpr, DOTS: tl.constexpr,
     ADD: tl.constexpr, FEATURES: tl.constexpr, PIECES: tl.constexpr, EDGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """SpMM with SDDMM over FEATURES features from OFFSET on; the formulas are in `operator.py`.
@@ -29,7 +31,7 @@ def spmm_kernel(
     A row of `x` is `vectors` times 16 bytes. If it is padded to that, `odd_width` is the width of
     `out` and `partner`. A program owns PIECES pairs of a piece and a head, and loads a tile of
     PIECES × EDGES × FEATURES at each step. A row's first piece also takes its added loop, and what
-    `out` held if ADD names it.
+    `out` held if ADD names it. `GPU` only keeps the autotuner's choices apart.
     """
     row, start, length, partial, head = read_heads(plan, pieces, HEADS, PIECES)
     stride = vectors * (128 // x.dtype.element_ty.primitive_bitwidth)
@@ -134,12 +136,24 @@ def broadcast_kernel(
 
 
 @cache
-def tile_shape(features: int, dots: bool) -> dict[str, int]:
+def tile_shapes(features: int, dots: bool) -> list[dict[str, int]]:
+    """The tuning space, from few rows or from many. Dot products need registers, so their tiles are half the size."""
     if tiles.INTERPRETED:
         edges = 64 if features <= 64 else 16
-        return {"PIECES": min(256, (1 << 18) // (edges * features)), "EDGES": edges}
-    slots = 128 * min(8 if dots else 16, features) // features  # threads × the values of each
-    return {"PIECES": max(slots // 4, 1), "EDGES": min(4, slots), "num_warps": 4}
+        return [{"PIECES": min(256, (1 << 18) // (edges * features)), "EDGES": edges, "num_warps": 4}]
+    shapes = []
+    for edges, warps in ((4, 4), (8, 8), (2, 2)):
+        slots = 32 * warps * min(8 if dots else 16, features) // features  # threads × the values of each
+        shapes.append({"PIECES": max(slots // edges, 1), "EDGES": min(edges, slots), "num_warps": warps})
+    return shapes
+
+
+@cache
+def _tuned(features: int, dots: bool, add: str) -> Tuned:
+    configs = [
+        triton.Config(shape, num_warps=shape.pop("num_warps")) for shape in map(dict, tile_shapes(features, dots))
+    ]
+    return Tuned(spmm_kernel, configs, ["GPU", "HEADS", "DOTS", "ADD", "FEATURES"], [add] if add else [])
 
 
 def spmm(
@@ -156,14 +170,21 @@ def spmm(
     features = min(next_power_of_2(stride), _MAX_FEATURES)
     out_partials = None if out is None else tiles.scratch(csr, x, heads * width)
     flow_partials = None if flow is None else tiles.scratch(csr, x, heads)
-    shape = tile_shape(features, dots)
-    for offset in range(0, width, features):
-        launch(
-            spmm_kernel, (cdiv(pieces * heads, shape["PIECES"]),), csr.plan, pieces, csr.ptr, csr.col, csr.eid, x,
-            weight, row_scale, col_scale, loops, out, out_partials, partner, edge_dot, loop_dot, flow, flow_partials,
-            stride // lanes, None if stride == width else width, heads, offset, tiles.real_type(x), dots, add,
-            features, **shape,
+
+    def grid(shape: dict[str, Any]) -> tuple[int]:
+        return (cdiv(pieces * heads, shape["PIECES"]),)
+
+    for offset in range(0, width, features):  # only the first is timed, as the others add to their outputs
+        arguments = (
+            csr.plan, pieces, csr.ptr, csr.col, csr.eid, x, weight, row_scale, col_scale, loops, out,
+            out_partials, partner, edge_dot, loop_dot, flow, flow_partials, stride // lanes,
+            None if stride == width else width, heads, offset, tiles.real_type(x), gpu_model(x.device),
+            dots, add, features,
         )  # fmt: skip
+        if csr.edges < _TUNING_EDGES:
+            launch(spmm_kernel, grid, *arguments, **tile_shapes(features, dots)[0])
+        else:
+            _tuned(features, dots, add)(grid, *arguments)
     for partials, whole in ((out_partials, out), (flow_partials, flow)):
         if partials is not None and whole is not None:
             tiles.join(csr, partials, whole)
