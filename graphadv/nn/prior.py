@@ -11,6 +11,7 @@ from graphadv_kernels import Adjacency, aggregate
 from graphadv_kernels.dense import dense
 from graphadv_kernels.runtime.backends import widened
 from graphadv_kernels.runtime.dispatch import is_plain
+from graphadv_kernels.runtime.matmul import is_widened
 
 SIZES = 3
 _CHUNK = 1 << 20  # values that are copied at a time
@@ -63,4 +64,7 @@ class SizePrior(nn.Module):
         return torch.cat([slope, offset[None] - offset.mean()])
 
     def forward(self, out: Tensor, sizes: Tensor, backend: str) -> Tensor:
-        return dense(sizes.to(out.dtype), self.weight.t(), backend=backend, addend=out)
+        """Adds to `out`, in place wherever torch has a fast product."""
+        if is_widened(out):
+            return dense(sizes.to(out.dtype), self.weight.t(), backend=backend, addend=out)
+        return out.addmm_(sizes.to(out.dtype), self.weight.to(out.dtype))

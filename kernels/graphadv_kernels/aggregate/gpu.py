@@ -150,9 +150,8 @@ def tile_shapes(features: int, dots: bool) -> list[dict[str, int]]:
 
 @cache
 def _tuned(features: int, dots: bool, add: str) -> Tuned:
-    configs = [
-        triton.Config(shape, num_warps=shape.pop("num_warps")) for shape in map(dict, tile_shapes(features, dots))
-    ]
+    shapes = map(dict, tile_shapes(features, dots))  # copies
+    configs = [triton.Config(shape, num_warps=shape.pop("num_warps")) for shape in shapes]
     return Tuned(spmm_kernel, configs, ["GPU", "HEADS", "DOTS", "ADD", "FEATURES"], [add] if add else [])
 
 
